@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from layerwise.cost_model.links import mask_of
 from layerwise.cost_model.timing import Timing, is_view
 from layerwise.program.tasks import Backward, Collective, Compute, Offload, Prefetch, Program, Slot, Task
+from layerwise.runtime.launcher import PAGE_BYTES, SMALL_BYTES
 from layerwise.runtime.schedule import Job, schedule
 from layerwise.runtime.streams import LEAST_FILL, RAMP_SECONDS
 
@@ -151,11 +152,15 @@ class Simulator:
         """The bytes that are always there, and the total during each task."""
         tasks = program.tasks
         change = np.zeros(len(tasks) + 1, np.int64)
-        for slot, (first, last) in lifetimes(program, absent).items():
+        spans = lifetimes(program, absent)
+        for slot, (first, last) in spans.items():
             change[first] += slot.size_bytes
             change[last + 1] -= slot.size_bytes
         fixed = self.fixed_bytes(program)
         on_gpu = self.cluster.device.kind == "cuda"
+        for slot in {slot.base for slot in program.gradients.values()} if on_gpu else ():
+            if slot in spans and slot.size_bytes > SMALL_BYTES:  # a graph lends it in whole pages
+                change[spans[slot][0]] += -slot.size_bytes % PAGE_BYTES
         return fixed, fixed + np.cumsum(change[:-1]) + np.array(
             [on_gpu and workspace_bytes(task) for task in tasks], np.int64
         )

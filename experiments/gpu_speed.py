@@ -76,7 +76,7 @@ def measure(case):
             result |= {"streams": seen["streams"], "fragments": plan.fragments}
             result |= {"scheduled_seconds": seen["predicted_seconds"], "replay_seconds": seen["measured_seconds"]}
             result |= {"graph_bytes": seen["pool_bytes"], "sweep_seconds": {}}
-            for count in seen["measured_seconds"] if case["method"] == "layerwise" else ():
+            for count in seen["predicted_seconds"] if case["method"] == "layerwise" else ():
                 model.release_graphs(streams=count)
                 step()
                 result["sweep_seconds"][count] = runs.median_seconds(step, 0.25)

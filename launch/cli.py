@@ -20,6 +20,7 @@ from layerwise.launch.rehearse import rehearse
 from layerwise.launch.report_command import report
 from layerwise.launch.train import train
 from layerwise.launch.verify import verify
+from layerwise.runtime.ranks import abandon
 
 REFUSED = 2
 _STORE_TIMEOUT = timedelta(seconds=3)
@@ -31,6 +32,9 @@ class Commands(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)
+        except KeyboardInterrupt:
+            abandon()
+            raise
         except LayerwiseError as error:
             message = str(error)
         except torch.OutOfMemoryError as error:

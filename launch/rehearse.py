@@ -23,7 +23,7 @@ from layerwise.program.tasks import Collective, Program
 from layerwise.runtime import fusion
 from layerwise.runtime.exchange import Exchange
 from layerwise.runtime.executor import Executor
-from layerwise.runtime.graphs import STREAM_COUNTS, Graphed, Pool
+from layerwise.runtime.graphs import Graphed, Pool
 from layerwise.runtime.lanes import Links, Transport
 from layerwise.runtime.streams import Rates
 from layerwise.search.builder import ProgramBuilder
@@ -142,9 +142,7 @@ def graphed_passes(
 ) -> Callable[[], list[Tensor]]:
     graphed = Graphed(executor, Pool(), given, True, {})
     graphed.plan(rates)
-    graphed.capture(
-        plan.streams or graphed.choose_streams(STREAM_COUNTS, plan.memory_bytes, bool(plan.options.get("memory")))
-    )
+    graphed.capture(plan.streams or graphed.choose_streams(plan.memory_bytes, bool(plan.options.get("memory"))))
 
     def passes() -> list[Tensor]:
         outputs, _ = graphed.forward(given)

@@ -35,6 +35,11 @@ def group_timeout(group: torch.distributed.ProcessGroup) -> timedelta:
     return timeout
 
 
+def abort_groups() -> None:
+    """Ends every process group, and the collectives that are running in them."""
+    torch.distributed.distributed_c10d._abort_process_group()
+
+
 def tensors_seen_by_ddp(output: object) -> list[torch.Tensor]:
     return list(torch.nn.parallel.distributed._find_tensors(output))
 

@@ -12,6 +12,7 @@ from layerwise.search.ledger import LEAST_OFFLOAD_BYTES, Item, Ledger, State
 POLICIES = ("auto", "offload_all", "offload_convolutions", "recompute_all")
 MOST_PASSES = 6
 MOST_WEIGHED = 2500  # tensors
+MOST_WEIGHED_AT_NEED = 6000  # where segments do not fit; any more would take many minutes
 MOST_REBUILDS = 12  # of one nested tensor
 
 
@@ -120,6 +121,8 @@ def descend(ledger: Ledger, limit_bytes: float, host_bytes: float, nests: bool) 
 
     if len(ledger.items) > MOST_WEIGHED and fit_by_segments(ledger, limit_bytes):
         return True
+    if len(ledger.items) > MOST_WEIGHED_AT_NEED:
+        return False
     for _ in range(MOST_PASSES):
         now = excess(), ledger.seconds
         if now[0] == 0:

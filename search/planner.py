@@ -1,7 +1,6 @@
 """Searches under several assumptions, simulates the results and the baselines, and picks one."""
 
 import contextlib
-import gc
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,6 +14,7 @@ from layerwise.cost_model.profiler import Profiler, Track
 from layerwise.cost_model.simulator import Simulator
 from layerwise.cost_model.timing import Timing
 from layerwise.errors import LayerwiseError
+from layerwise.garbage import without_collection
 from layerwise.graph.ir import Autograd, Graph
 from layerwise.mesh import Mesh
 from layerwise.program.build import Choices, build, place
@@ -61,18 +61,6 @@ class Candidate:
 
 def simulator_for(cluster: Cluster, mesh: Mesh, fused: bool, optimizer: str) -> Simulator:
     return Simulator(Timing(ComputeModel(cluster.device), Links(cluster, mesh), fused), optimizer)
-
-
-@contextlib.contextmanager
-def without_collection() -> Iterator[None]:
-    """Programs are many small objects with no cycles among them. Searching those for garbage took 35% of the time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class Planner:
@@ -137,7 +125,7 @@ class Planner:
             self._candidates[picks] = self._build(picks, self.space.choices(picks), gap)
         return self._candidates[picks]
 
-    @without_collection()
+    @without_collection()  # programs are many small objects with no cycles, and searching them takes 35% of the time
     def run(self) -> tuple[Candidate, dict[str, Candidate]]:
         """The choice, and the baselines as they run with no budget."""
         solutions = {name: self._baseline(name) for name in strategies.BASELINES}

@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
+import torchvision
 from torch import nn
 
 from layerwise.cost_model.cluster_file import load_cluster
@@ -25,6 +26,13 @@ class Block(nn.Module):
         heads = (f(normed).unflatten(2, (self.heads, -1)).transpose(1, 2) for f in (self.query, self.key, self.value))
         x = x + self.out(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
         return x + self.down(F.gelu(self.up(self.norm2(x))))
+
+
+def residual_stack():
+    """With real weights, in float64."""
+    torch.manual_seed(0)
+    blocks = (torchvision.models.resnet.BasicBlock(8, 8) for _ in range(8))
+    return nn.Sequential(nn.Conv2d(3, 8, 3), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)).double()
 
 
 def transformer(blocks=2, width=1024, batch=1, tokens=512):

@@ -1,9 +1,8 @@
 """Replays a program as two CUDA graphs, whose buffers are static and leased to one call at a time."""
 
 import contextlib
-import gc
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from layerwise import _torch
+from layerwise.garbage import without_collection
 from layerwise.graph.ir import Value
 from layerwise.program.tasks import Task
 from layerwise.runtime.executor import Executor
@@ -104,6 +104,7 @@ class Graphed:
         pool.members.add(self)
         on_shutdown(self._destroy)
 
+    @without_collection()  # a pause would count as some kernel's time
     def _record(self, sync: bool) -> Tape:
         executor, recorder = self.executor, Recorder(self.device)
         call = executor.new_call(sync, recorder)
@@ -123,11 +124,9 @@ class Graphed:
     def plan(self, rates: Rates) -> None:
         self.timetable = Timetable(self.tape, rates)
 
-    def try_streams(self, counts: Sequence[int]) -> None:
+    def _try_streams(self, schedules: Mapping[int, list[Phase]]) -> None:
         """Captures and times each count. Every rank must try the same ones."""
-        for count in counts:
-            phases = self.timetable.phases(count)
-            self.predicted_seconds[count] = sum(phase.schedule.seconds for phase in phases)
+        for count, phases in schedules.items():
             with without_effects(self.given, self.device):
                 _, self.pool_bytes[count] = self._capture(phases, None)
                 events = [torch.cuda.Event(enable_timing=True) for _ in range(TRIALS + 1)]
@@ -140,13 +139,17 @@ class Graphed:
             self.measured_seconds[count] = times[len(times) // 2] / 1e3
             self.release()
 
-    def choose_streams(self, counts: Sequence[int], memory_bytes: int, budgeted: bool) -> int:
+    def choose_streams(self, memory_bytes: int, budgeted: bool, on_any_rank: Callable[[bool], bool] = bool) -> int:
         """The fastest count whose memory is allowed. Every stream has some of its own."""
         peak_bytes = self.executor.program.peak_bytes
         spare_bytes = memory_bytes - peak_bytes
         if spare_bytes < ROOM_FOR_STREAMS * peak_bytes:
             return 1
-        self.try_streams(counts)
+        schedules = {count: self.timetable.phases(count) for count in STREAM_COUNTS}
+        self.predicted_seconds = {count: sum(p.schedule.seconds for p in own) for count, own in schedules.items()}
+        if not on_any_rank(min(self.predicted_seconds.values()) < WORTHWHILE * self.predicted_seconds[1]):
+            return 1
+        self._try_streams(schedules)
         most_bytes = min(self.pool_bytes.values()) + (spare_bytes / 2 if budgeted else STREAMS_MEMORY * peak_bytes)
         times = {count: s for count, s in self.measured_seconds.items() if self.pool_bytes[count] <= most_bytes}
         return min(count for count, seconds in times.items() if seconds * WORTHWHILE <= min(times.values()))
@@ -183,9 +186,8 @@ class Graphed:
         self._unshared = {buffer: _torch.storage_users(self.storages[buffer]) for buffer in own}
         return pool, torch.cuda.memory_reserved(self.device) - reserved
 
+    @without_collection()  # destroying some other graph would end the capture
     def _capture_once(self, launcher: Launcher, written: list[list[Action]], pool: _torch.PoolHandle) -> bool:
-        collecting = gc.isenabled()
-        gc.disable()  # destroying some other graph would end the capture
         try:
             for script, results in zip(written, (self.tape.outputs, self.tape.gradients), strict=True):
                 self.graphs.append(torch.cuda.CUDAGraph())
@@ -203,8 +205,6 @@ class Graphed:
             _torch.free_matmul_workspaces()
             launcher.storages.clear()
             launcher.arenas.clear()
-            if collecting:
-                gc.enable()
         return launcher.as_planned
 
     def _tensor(self, view: View) -> Tensor:
@@ -224,12 +224,11 @@ class Graphed:
     def release(self) -> None:
         if self.graphs:
             self.take_back()
+            torch.cuda.synchronize(self.device)
         self._destroy()
 
     def _destroy(self) -> None:
-        """A gradient that is still lent stays valid, but keeps its whole arena from being freed."""
-        if self.graphs:
-            torch.cuda.synchronize(self.device)
+        """It does not wait for the GPU. A gradient that is still lent stays valid, and keeps its whole arena."""
         for graph in self.graphs:
             graph.reset()
         self.graphs, self.storages, self._unshared, self._outputs, self._gradients = [], {}, {}, [], []

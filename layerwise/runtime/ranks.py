@@ -18,12 +18,12 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.rendezvous import rendezvous
 
-from layerwise._torch import group_timeout
+from layerwise._torch import abort_groups, group_timeout
 from layerwise.errors import LayerwiseError
 from layerwise.mesh import Axes, Mesh
 from layerwise.runtime.world import World
 
-__all__ = ["Ranks", "World", "join", "on_shutdown", "world"]
+__all__ = ["Ranks", "World", "abandon", "join", "on_shutdown", "world"]
 
 _FAILED_EXIT_SECONDS = 20
 
@@ -117,12 +117,21 @@ def _run_callbacks() -> None:
         _callbacks.clear()
 
 
+def abandon() -> None:
+    """After Ctrl-C or a crash, this GPU may be waiting in a collective that a peer will never join."""
+    if dist.is_initialized() and "nccl" in dist.get_backend_config():
+        _run_callbacks()
+        abort_groups()
+
+
 @cache
 def _watch_shutdown() -> None:
     """torch has no hook for `destroy_process_group`, but that calls `shutdown` on each group, however imported."""
     shutdown = dist.ProcessGroup.shutdown
 
     def shutdown_after_callbacks(group: dist.ProcessGroup) -> None:
+        if isinstance(sys.exception(), KeyboardInterrupt):  # as in `finally: destroy_process_group()`
+            abandon()
         if group is dist.group.WORLD or (_world is not None and group in _world.subgroups.values()):
             _run_callbacks()
         shutdown(group)
@@ -139,6 +148,7 @@ def _leave(pid: int) -> None:
     if _world is not None and _world.size > 1 and (crashed or _world.fault):
         # A collective whose peer never comes would block the clean-up, and keep torchrun from stopping the job.
         faulthandler.dump_traceback_later(_FAILED_EXIT_SECONDS, exit=True, file=2)
+        abandon()
     _run_callbacks()
     if dist.is_initialized() and dist.group.WORLD in _created:
         dist.destroy_process_group()

@@ -1,6 +1,7 @@
 """One program on one rank, as a differentiable function of the call's tensors and the parameters."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from layerwise.runtime import fusion
 from layerwise.runtime.accumulation import Unsynced
 from layerwise.runtime.direct_uses import DirectUses
 from layerwise.runtime.executor import Executor
-from layerwise.runtime.graphs import STREAM_COUNTS, Graphed, Pool, addresses
+from layerwise.runtime.graphs import Graphed, Pool, addresses
 from layerwise.runtime.lanes import Links
 from layerwise.runtime.parameters import local, wrap_like
 from layerwise.runtime.ranks import Ranks
@@ -123,7 +124,8 @@ class Runner:
             job.warn(f"The model runs without CUDA graphs: {fault}.")
             return
         known = job.streams or next((other.streams for other in self.graphed.values()), None)
-        graphed.capture(known or graphed.choose_streams(STREAM_COUNTS, job.memory_bytes, job.budgeted))
+        on_any_rank = functools.partial(job.ranks.world.on_any, "capturing")
+        graphed.capture(known or graphed.choose_streams(job.memory_bytes, job.budgeted, on_any_rank))
         self.graphed[mode] = graphed
 
     def __call__(self, whole: dict[Value, Tensor], given: dict[Value, Tensor], sync: bool) -> list[Tensor]:

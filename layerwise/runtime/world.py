@@ -80,6 +80,9 @@ class World:
         rows = self._all_gather(what, np.frombuffer(data.ljust(longest), np.uint8), self.timeout)
         return [pickle.loads(row.tobytes()) for row in rows]
 
+    def on_any(self, what: str, flag: bool) -> bool:
+        return any(own for (own,) in self.agree(what, (int(flag),), patient=True))
+
     def same(self, what: str, value: object) -> None:
         """Refuses on all ranks unless all pass an equal JSON-like value."""
         if self.size == 1:

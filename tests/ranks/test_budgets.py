@@ -4,8 +4,8 @@ import re
 
 import pytest
 import torch
-import torchvision
 from same_as_ddp import assert_close, batch, loss_of, train_both, wrap
+from small_models import residual_stack
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
@@ -15,15 +15,11 @@ from layerwise.units import parse_bytes
 SHAPE = (16, 3, 24, 24)
 
 
-def deep():
-    torch.manual_seed(0)
-    blocks = (torchvision.models.resnet.BasicBlock(8, 8) for _ in range(8))
-    return nn.Sequential(nn.Conv2d(3, 8, 3), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)).double()
-
-
 def dry(cluster="cpu:1", shape=SHAPE, **options):
     x = torch.empty(shape, dtype=torch.float64)
-    return layerwise.find_plan(deep(), (x,), cluster=cluster, **{"optimizer": "momentum", "fuse": False, **options})
+    return layerwise.find_plan(
+        residual_stack(), (x,), cluster=cluster, **{"optimizer": "momentum", "fuse": False, **options}
+    )
 
 
 def trains(strategy, share):
@@ -34,7 +30,7 @@ def trains(strategy, share):
         memory = parse_bytes(re.search(r"works is (\S+ \w+)", str(refusal.value))[1], "memory")
     else:
         memory = int(share * dry("cpu:2", strategy=strategy).peak_bytes)
-    plan = train_both(deep(), SHAPE, steps=2, strategy=strategy, memory=memory, optimizer="momentum").plan
+    plan = train_both(residual_stack(), SHAPE, steps=2, strategy=strategy, memory=memory, optimizer="momentum").plan
     return plan.peak_bytes <= memory, set(plan.saved.values())
 
 
@@ -49,7 +45,7 @@ def test_a_tight_budget_gives_ddps_gradients_and_buffers(ranks, strategy, share)
 
 def offloads():
     options = {"cluster": "h100:2", "strategy": "data", "memory_policy": "offload_all"}
-    return set(train_both(deep(), (64, 3, 24, 24), steps=1, **options).plan.saved.values())
+    return set(train_both(residual_stack(), (64, 3, 24, 24), steps=1, **options).plan.saved.values())
 
 
 def test_offloaded_tensors_give_ddps_gradients(ranks):
@@ -74,7 +70,7 @@ def test_recomputed_dropout_is_the_same_draw():
 
 def measured_peak_bytes(**options):
     x = batch(0, SHAPE).double()
-    model = wrap(deep(), x, optimizer="momentum", **options)
+    model = wrap(residual_stack(), x, optimizer="momentum", **options)
     loss_of(model(x)).backward()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as seen:
         loss_of(model(x)).backward()
