@@ -7,6 +7,7 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from layerwise import _torch
 from layerwise.cost_model.compute import ComputeModel, Times, kind_of, work_of
 from layerwise.errors import LayerwiseError
 from layerwise.files import cache_folder, write_text
-from layerwise.graph.ir import empty
+from layerwise.graph.ir import Layer, empty
 from layerwise.graph.local import Placed
 from layerwise.runtime import layer_autograd
 from layerwise.runtime.steps import plain_modes
@@ -30,8 +31,10 @@ CYCLES_PER_CALL = 1_500_000  # the GPU waits while they are launched
 
 
 class Profiler:
-    def __init__(self, device: torch.device, model: ComputeModel, compact: bool, track: Track) -> None:
-        self.device, self.model, self.compact, self.track = device, model, compact, track
+    def __init__(
+        self, device: torch.device, model: ComputeModel, compact: bool, track: Track, fused: bool = False
+    ) -> None:
+        self.device, self.model, self.compact, self.track, self.fused = device, model, compact, track, fused
         self.tried: set[object] = set()
         name = (
             torch.cuda.get_device_name(device) if device.type == "cuda" else (platform.node(), torch.get_num_threads())
@@ -41,7 +44,7 @@ class Profiler:
             torch.backends.cudnn.allow_tf32,
             torch.backends.cuda.matmul.allow_tf32,
         )
-        self.path = cache_folder() / f"layers-{digest((name, torch.__version__, backends, compact))}.json"
+        self.path = cache_folder() / f"layers-{digest((name, torch.__version__, backends, compact, fused))}.json"
         try:
             self.known = {key: Times(*map(float, times)) for key, times in json.loads(self.path.read_text()).items()}
         except (OSError, ValueError, TypeError, AttributeError):  # absent or damaged: measure again
@@ -75,10 +78,17 @@ class Profiler:
         layer, needs = step.layer, step.layer.autograd
         function = step.function(0, self.device, self.compact)
         with plain_modes(self.device), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            operands = []
+            operands: list[Any] = []
             for value, layout in zip(layer.operands, step.operands, strict=True):
                 tensor = empty(layout.shape(step.mesh, 0), value.order, value.dtype, self.device)
                 operands.append(tensor.uniform_(0.1, 0.9) if tensor.is_floating_point() else tensor.zero_())
+
+            summing = 0.0
+            if self.fused and self.device.type == "cuda" and (bias := added_bias(layer)) is not None:
+                operands[bias] = None
+                if bias in needs.trained:
+                    needs = replace(needs, trained=tuple(index for index in needs.trained if index != bias))
+                    summing = step.results[0].elements * layer.results[0].dtype.itemsize / self.model.bytes_per_second
 
             def forward() -> list[Any]:
                 return layer_autograd.forward(function, needs, operands) if needs.outputs else function(operands)
@@ -93,7 +103,8 @@ class Profiler:
             runs = [run(forward, backward if needs.outputs else lambda _: None)]
             count = RUNS if sum(runs[0]) < SLOW_SECONDS and self.device.type == "cpu" else 2
             runs = [run(forward, backward if needs.outputs else lambda _: None) for _ in range(count)]
-        return Times(*(statistics.median_low(column) for column in zip(*runs, strict=True)))
+        times = Times(*(statistics.median_low(column) for column in zip(*runs, strict=True)))
+        return Times(times.forward, times.backward + summing)
 
     def _run_on_cpu(self, forward: Callable[[], Any], backward: Callable[[Any], Any]) -> Times:
         start = time.perf_counter()
@@ -118,6 +129,12 @@ class Profiler:
         overhead = events[0][2].elapsed_time(events[1][0])  # of an event with nothing before it
         spans = ([row[part].elapsed_time(row[part + 1]) - overhead for row in events] for part in (0, 1))
         return Times(*(max(statistics.median_low(span), 0) / 1e3 for span in spans))
+
+
+def added_bias(layer: Layer) -> int | None:
+    """The operand that cuDNN leaves to a kernel of its own, which the compiler merges with the next layer's."""
+    bias = layer.arguments.get("bias") if layer.is_convolution else None
+    return None if bias is None else int(bias.index)
 
 
 def is_rewritten(step: Placed) -> bool:

@@ -65,6 +65,8 @@ def lane_of(task: Task) -> str:
 class Simulator:
     def __init__(self, timing: Timing, optimizer: str) -> None:
         self.timing, self.optimizer, self.cluster = timing, OPTIMIZERS[optimizer], timing.links.cluster
+        if self.cluster.device.kind == "cuda":  # the graphs keep their memory while the optimizer steps
+            self.optimizer = self.optimizer._replace(state=self.optimizer.state + self.optimizer.scratch, scratch=0)
         self.stream_gain = 1.0  # the compute's time on several streams, over that on one
 
     def trained_bytes(self, program: Program) -> int:
@@ -161,6 +163,9 @@ class Simulator:
         for slot in {slot.base for slot in program.gradients.values()} if on_gpu else ():
             if slot in spans and slot.size_bytes > SMALL_BYTES:  # a graph lends it in whole pages
                 change[spans[slot][0]] += -slot.size_bytes % PAGE_BYTES
+            elif slot in spans:  # it lies outside the arena, in memory that no large tensor can use meanwhile
+                change[0] += slot.size_bytes
+                change[spans[slot][0]] -= slot.size_bytes
         return fixed, fixed + np.cumsum(change[:-1]) + np.array(
             [on_gpu and workspace_bytes(task) for task in tasks], np.int64
         )

@@ -77,16 +77,15 @@ def measure(case):
                 result["replanned_bytes"] = model.programs()[-1].program.peak_bytes
                 model.release_graphs()
     torch.cuda.empty_cache()
-    with runs.turn(case):
-        if case["method"] == "no budget":
-            model.retune()  # it was tuned while other processes used the GPU
-        result |= runs.time_and_peak(step, 0.3)
-        if options is not None:
-            result |= {"placed": model.measurements()["placed"]}
-            model.release_graphs()
-        if case["method"] == "no budget":
-            result |= runs.forecasts(model, x, context)
-        torch.cuda.empty_cache()
+    runs.take_turn(case)
+    if case["method"] == "no budget":
+        model.retune()  # it was tuned while other processes used the GPU
+    result |= runs.time_and_peak(step, 0.3)
+    if options is not None:
+        result |= {"placed": model.measurements()["placed"]}
+        model.release_graphs()
+    if case["method"] == "no budget":
+        result |= runs.forecasts(model, x, context)
     return result
 
 

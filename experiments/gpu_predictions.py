@@ -9,7 +9,6 @@ import sys
 import warnings
 
 import gpu_runs as runs
-import torch
 
 import layerwise
 
@@ -30,14 +29,11 @@ def measure(case):
     with runs.room(case, MOST_BYTES):
         step()
         model.release_graphs()
-    with runs.turn(case):
-        result = runs.forecasts(model, x, runs.bf16)
-        model.retune()  # it was tuned while other processes used the GPU
-        result |= runs.time_and_peak(step) | runs.kernel_summary(model.measurements())
-        result |= {"replay_seconds": model.measurements()["measured_seconds"]}
-        model.release_graphs()
-        torch.cuda.empty_cache()
-    return result
+    runs.take_turn(case)
+    result = runs.forecasts(model, x, runs.bf16)
+    model.retune()  # it was tuned while other processes used the GPU
+    result |= runs.time_and_peak(step) | runs.kernel_summary(model.measurements())
+    return result | {"replay_seconds": model.measurements()["measured_seconds"]}
 
 
 def report(stored):

@@ -82,8 +82,8 @@ def training_step(model, x, loss, precision=bf16):
     return step
 
 
-def median_seconds(step, total_seconds=1.0):
-    """The median of five runs of steps."""
+def median_seconds(step, total_seconds=1.0, runs=5):
+    """The median of several runs of steps."""
 
     def run(count):
         torch.cuda.synchronize()
@@ -93,11 +93,11 @@ def median_seconds(step, total_seconds=1.0):
         torch.cuda.synchronize()
         return (time.perf_counter() - start) / count
 
-    count = max(1, int(total_seconds / 5 / run(2)))
-    return statistics.median(run(count) for _ in range(5))
+    count = max(1, int(total_seconds / runs / run(2)))
+    return statistics.median(run(count) for _ in range(runs))
 
 
-def host_seconds(model, x, loss, steps=30):
+def host_seconds(model, x, loss, steps=10):
     """How long the host takes to launch each part of a step, starting from an idle GPU."""
     optimizer, laps = torch.optim.SGD(model.parameters(), 0.0, 0.9, fused=True), {}
 
@@ -118,10 +118,10 @@ def host_seconds(model, x, loss, steps=30):
     return {name: statistics.median(seconds) for name, seconds in laps.items()}
 
 
-def time_and_peak(step, total_seconds=0.6):
+def time_and_peak(step, total_seconds=1.0):
     """The peak is all that the allocator reserves, since a CUDA graph's memory does not count as allocated."""
     step()
-    step()
+    median_seconds(step, total_seconds / 2, 1)  # a GPU that has been idle is faster at first
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     seconds = median_seconds(step, total_seconds)
@@ -129,17 +129,15 @@ def time_and_peak(step, total_seconds=0.6):
     return {"seconds": seconds, **peaks}
 
 
-@contextlib.contextmanager
-def turn(case):
+def take_turn(case):
     """Waits until every process has asked for a turn or has ended, and then for the GPU."""
     folder = Path(case["folder"])
     (folder / f"ready-{case['number']}").touch()
     print(f"ready: {case['model']}, {case['batch']}, {case['method']}", file=sys.stderr, flush=True)
     while len(list(folder.glob("ready-*"))) < case["everyone"]:
         time.sleep(0.2)
-    with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+    # The lock lasts as long as the process, since a context that is being destroyed would disturb the next timing.
+    fcntl.flock(os.open(folder / "lock", os.O_WRONLY | os.O_CREAT), fcntl.LOCK_EX)
 
 
 @contextlib.contextmanager
@@ -166,8 +164,11 @@ def room(case, size_bytes):
 
 
 def in_process(script, case):
-    done = subprocess.run([sys.executable, script, "--case", json.dumps(case)], stdout=subprocess.PIPE, text=True)
-    return json.loads(done.stdout.splitlines()[-1]) if done.stdout else {"error": f"exit status {done.returncode}"}
+    with tempfile.TemporaryFile("w+") as output:  # the compiler's workers would hold a pipe open
+        done = subprocess.run([sys.executable, script, "--case", json.dumps(case)], stdout=output)
+        output.seek(0)
+        lines = output.readlines()
+    return json.loads(lines[-1]) if lines and not done.returncode else {"error": f"exit status {done.returncode}"}
 
 
 def main(argv, stored, cases, measure, report):
@@ -177,8 +178,8 @@ def main(argv, stored, cases, measure, report):
         except Exception as error:  # one case's failure is a result, and the others go on
             traceback.print_exc()
             result = {"error": f"{type(error).__name__}: {error}"}
-        print(json.dumps(result))
-        return
+        print(json.dumps(result), flush=True)
+        os._exit(0)  # the others are waiting
     if argv[1:] != ["--report"]:
         rows = [row for row in cases() if not argv[1:] or row["model"] in argv[1:]]
         if not rows:

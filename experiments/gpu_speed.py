@@ -4,7 +4,6 @@ python experiments/gpu_speed.py [MODEL ...] # measure, then write the table and 
 python experiments/gpu_speed.py --report    # only write them, from the stored figures
 """
 
-import gc
 import itertools
 import statistics
 import sys
@@ -19,6 +18,11 @@ import layerwise
 SMALL = [("alexnet", 128), ("resnet50", 32), ("googlenet", 32), ("inception_v3", 32), ("inception_v3", 8)]
 LARGE = [("resnet50", 256), ("gpt2", 8)]
 FRAGMENTS = [("alexnet", 128, 2), ("alexnet", 128, 4)]
+CURVES = [
+    ("scheduled_seconds", "graphs, predicted", "o--"),
+    ("replay_seconds", "graphs, measured", "o-"),
+    ("sweep_seconds", "whole step", "s-"),
+]
 STORED = runs.RESULTS / "gpu_speed.json"
 
 
@@ -40,15 +44,13 @@ def start(case):
 
 def unfused(case):
     """Eager, and one CUDA graph on one stream. Neither compiles, so one process serves all the models."""
-    seconds = {}
-    with runs.turn(case):
-        for (name, batch), method in itertools.product(SMALL, ("eager", "graph")):
-            step = start({"model": name, "batch": batch, "method": method, "options": {"fuse": False, "streams": 1}})[2]
-            seconds[f"{name}, {batch}, {method}"] = runs.median_seconds(step, 0.4)
-            del step
-            gc.collect()
-        torch.cuda.empty_cache()
-    return {"seconds": seconds}
+    steps = {}
+    for (name, batch), method in itertools.product(SMALL, ("eager", "graph")):
+        own = {"model": name, "batch": batch, "method": method, "options": {"fuse": False, "streams": 1}}
+        steps[f"{name}, {batch}, {method}"] = start(own)[2]
+    torch.cuda.empty_cache()
+    runs.take_turn(case)
+    return {"seconds": {key: runs.median_seconds(step, 0.4) for key, step in steps.items()}}
 
 
 def measure(case):
@@ -66,22 +68,20 @@ def measure(case):
     if case["method"] != "compile":
         model.release_graphs()
     torch.cuda.empty_cache()
-    with runs.turn(case):
-        if case["method"] in ("layerwise", "fragments"):
-            model.retune()  # it was tuned while other processes used the GPU
-        result |= runs.time_and_peak(step) | {"host_seconds": runs.host_seconds(model, x, loss)}
-        if case["method"] in ("layerwise", "fragments"):
-            seen, plan = model.measurements(), model.plan
-            result |= runs.forecasts(model, x, runs.bf16) | runs.kernel_summary(seen)
-            result |= {"streams": seen["streams"], "fragments": plan.fragments}
-            result |= {"scheduled_seconds": seen["predicted_seconds"], "replay_seconds": seen["measured_seconds"]}
-            result |= {"graph_bytes": seen["pool_bytes"], "sweep_seconds": {}}
-            for count in seen["predicted_seconds"] if case["method"] == "layerwise" else ():
-                model.release_graphs(streams=count)
-                step()
-                result["sweep_seconds"][count] = runs.median_seconds(step, 0.25)
-            model.release_graphs()
-        torch.cuda.empty_cache()
+    runs.take_turn(case)
+    if case["method"] in ("layerwise", "fragments"):
+        model.retune()  # it was tuned while other processes used the GPU
+    result |= runs.time_and_peak(step) | {"host_seconds": runs.host_seconds(model, x, loss)}
+    if case["method"] in ("layerwise", "fragments"):
+        seen, plan = model.measurements(), model.plan
+        result |= runs.forecasts(model, x, runs.bf16) | runs.kernel_summary(seen)
+        result |= {"streams": seen["streams"], "fragments": plan.fragments}
+        result |= {"scheduled_seconds": seen["predicted_seconds"], "replay_seconds": seen["measured_seconds"]}
+        result |= {"graph_bytes": seen["pool_bytes"], "sweep_seconds": {}}
+        for count in seen["predicted_seconds"] if case["method"] == "layerwise" else ():
+            model.release_graphs(streams=count)
+            step()
+            result["sweep_seconds"][count] = runs.median_seconds(step, 0.5)
     return result
 
 
@@ -158,12 +158,12 @@ def plot(by_model):
 
     figure, axes = plt.subplots(2, 4, figsize=(14, 6.5), layout="constrained")
     for axis, ((name, batch), methods) in zip(axes.flat, by_model.items(), strict=False):
-        for key, label, style in (("scheduled_seconds", "predicted", "o--"), ("replay_seconds", "measured", "o-")):
+        for key, label, style in CURVES:
             times = methods["layerwise"][0][key]
             axis.plot(
                 [int(count) for count in times], [1e3 * seconds for seconds in times.values()], style, label=label
             )
-        axis.set(title=f"{name}, {batch}", xlabel="streams", ylabel="forward and backward, ms", ylim=(0, None))
+        axis.set(title=f"{name}, {batch}", xlabel="streams", ylabel="ms", ylim=(0, None))
     for (name, batch), methods in by_model.items():
         if rows := "fragments" in methods and methods["layerwise"] + methods["fragments"]:
             rows.sort(key=lambda row: row["fragments"])

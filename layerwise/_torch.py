@@ -6,7 +6,7 @@ import logging
 import operator
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, cast
 
@@ -312,8 +312,8 @@ def weak_storage(tensor: torch.Tensor) -> object:
     return StorageWeakRef(tensor.untyped_storage())
 
 
-def storage_users(storage: torch.UntypedStorage) -> int:
-    return torch._C._storage_Use_Count(storage._cdata)
+def storage_users(storages: Iterable[torch.UntypedStorage]) -> list[int]:
+    return [torch._C._storage_Use_Count(storage._cdata) for storage in storages]
 
 
 def borrow_storage(storage: torch.UntypedStorage) -> torch.UntypedStorage:
@@ -330,9 +330,9 @@ def free_matmul_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
 
 
-def version(tensor: torch.Tensor) -> int:
-    """Goes up when the tensor changes in place."""
-    return tensor._version
+def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """Each goes up when its tensor changes in place."""
+    return [tensor._version for tensor in tensors]
 
 
 def backward_id() -> int:
@@ -365,13 +365,14 @@ def allocator_settings() -> str:
 
 
 @contextlib.contextmanager
-def whole_blocks() -> Iterator[None]:
-    """The allocator splits no large block, so that short of memory it can give back every one that is free."""
+def without_holes() -> Iterator[None]:
+    """The allocator maps new memory page by page, so that short of memory it can give back every page that is free."""
     before = allocator_settings()
-    if "backend" not in before:
-        torch._C._accelerator_setAllocatorSettings(f"{before},max_split_size_mb:21".lstrip(","))
+    ours = "backend" not in before and "expandable_segments:True" not in before.replace(" ", "")
+    if ours:
+        torch._C._accelerator_setAllocatorSettings(f"{before},expandable_segments:True".lstrip(","))
     try:
         yield
     finally:
-        if "backend" not in before:
-            torch._C._accelerator_setAllocatorSettings(before)
+        if ours:
+            torch._C._accelerator_setAllocatorSettings(f"{before},expandable_segments:False".lstrip(","))

@@ -106,7 +106,7 @@ class Planner:
 
     def measure(self, device: torch.device, track: Track) -> None:
         """Times every layer under data parallelism, then under each split that the search goes on to want."""
-        profiler = Profiler(device, self.simulator.timing.compute, self.graph.compact, track)
+        profiler = Profiler(device, self.simulator.timing.compute, self.graph.compact, track, bool(self.options.fuse))
         solutions = [self._baseline("data")]
         for round in range(TIMING_ROUNDS + 1):
             steps = (step for s in solutions for step in place(self.graph, self.space.choices(s.picks)))

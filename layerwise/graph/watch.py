@@ -6,7 +6,7 @@ import pickle
 import random
 import types
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -60,12 +60,14 @@ class Watch:
         self.variables = [(variable, variable.get()) for variable in found.variables.values()]
         self._getters = [variable.get for variable, _ in self.variables]
         self.copies = [container.copy() for _, container in self.containers]
-        self._views: list[Iterable[Any]] = [c.values() if isinstance(c, dict) else c for _, c in self.containers]
-        self._items = self._now()
+        self._empty = [c for _, c in self.containers if not c]  # most are, such as the tables of hooks
+        self._views: list[Iterable[Any]] = [c.values() if isinstance(c, dict) else c for _, c in self.containers if c]
+        self._items = list(self._now())
         self._lengths = [len(container) for container in self.long]
 
-    def _now(self) -> list[Any]:
-        return [*itertools.chain.from_iterable(self._views), *map(operator.call, self._getters)]
+    def _now(self) -> Iterator[Any]:
+        """It ends in a mark, which is out of place if anything was added or removed."""
+        return itertools.chain(*self._views, map(operator.call, self._getters), (Watch,))
 
     def _add(self, path: str, item: Any, depth: int) -> None:
         if depth == 0 or isinstance(item, OPAQUE) or id(item) in self._seen:
@@ -89,8 +91,7 @@ class Watch:
 
     def unchanged(self) -> bool:
         """Quick enough for every call. It compares identities, so an equal new value counts as a change."""
-        items = self._now()
-        same = len(items) == len(self._items) and all(map(operator.is_, items, self._items))
+        same = not any(self._empty) and all(map(operator.is_, self._now(), self._items))
         same = same and self._global_hooks == global_hooks()
         return same and self._lengths == [len(container) for container in self.long]
 

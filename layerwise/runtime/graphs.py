@@ -1,6 +1,7 @@
 """Replays a program as two CUDA graphs, whose buffers are static and leased to one call at a time."""
 
 import contextlib
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -83,8 +84,9 @@ class Graphed:
         self.measured_seconds: dict[int, float] = {}
         self.pool_bytes: dict[int, int] = {}
         self.lends = True  # gradients are views of the graph's memory, until someone keeps one too long
-        self._unshared: dict[Buffer, int] = {}
-        frugal = _torch.whole_blocks() if tight else contextlib.nullcontext()
+        self._watched: dict[Buffer, torch.UntypedStorage] = {}  # the gradients' memory, while it may be lent
+        self._own_users: list[int] = []
+        frugal = _torch.without_holes() if tight else contextlib.nullcontext()
         with without_effects(given, self.device), frugal:
             self.inputs = {value: t.clone() for value, t in given.items() if value.kind == "input"}
             self.output_gradients = [
@@ -183,7 +185,8 @@ class Graphed:
         self._outputs = [self._tensor(view) for view in self.tape.outputs]
         self._gradients = [self._tensor(view) for view in self.tape.gradients]
         own = (view.buffer for view in self.tape.gradients if view.buffer.storage is None)
-        self._unshared = {buffer: _torch.storage_users(self.storages[buffer]) for buffer in own}
+        self._watched = {buffer: self.storages[buffer] for buffer in own}
+        self._own_users = _torch.storage_users(self._watched.values())
         return pool, torch.cuda.memory_reserved(self.device) - reserved
 
     @without_collection()  # destroying some other graph would end the capture
@@ -212,13 +215,13 @@ class Graphed:
 
     def take_back(self) -> None:
         """Moves any gradients that someone still holds out of the graphs' memory, and lends no more."""
-        if any(_torch.storage_users(self.storages[buffer]) > users for buffer, users in self._unshared.items()):
-            for buffer, users in self._unshared.items():
-                lent = self.storages[buffer]
+        users = _torch.storage_users(self._watched.values())
+        if any(map(operator.gt, users, self._own_users)):
+            for (buffer, lent), now, own in zip(self._watched.items(), users, self._own_users, strict=True):
                 self.storages[buffer] = _torch.borrow_storage(lent)
-                if _torch.storage_users(lent) > users:
+                if now > own:
                     lent.resize_(lent.nbytes())  # copies it to new memory, for every tensor that uses it
-            self.lends, self._unshared = False, {}
+            self.lends, self._watched = False, {}
             self._gradients = [self._tensor(view) for view in self.tape.gradients]
 
     def release(self) -> None:
@@ -231,7 +234,7 @@ class Graphed:
         """It does not wait for the GPU. A gradient that is still lent stays valid, and keeps its whole arena."""
         for graph in self.graphs:
             graph.reset()
-        self.graphs, self.storages, self._unshared, self._outputs, self._gradients = [], {}, {}, [], []
+        self.graphs, self.storages, self._watched, self._outputs, self._gradients = [], {}, {}, [], []
 
     def forward(self, given: Mapping[Value, Tensor]) -> tuple[list[Tensor], Lease]:
         for member in self.pool.members:
@@ -255,7 +258,7 @@ class Graphed:
         self.graphs[1].replay()
         self.pool.lease = None
         if self.lends:
-            return [t.detach() if lent else t.clone() for t, lent in zip(self._gradients, self._lent, strict=True)]
+            return [t.data if lent else t.clone() for t, lent in zip(self._gradients, self._lent, strict=True)]
         copies = [torch.empty_like(tensor) for tensor in self._gradients]
         _torch.copy_all(copies, self._gradients)
         return copies

@@ -1,5 +1,6 @@
 """The programs that a model has for the calls it gets. There are never many, and all ranks have the same."""
 
+import operator
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -26,6 +27,7 @@ MOST_OPTIMISED = 6  # fused and captured; compiled code is never unloaded, so th
 MOST_SIGNATURES = 256
 FREE_BUILDS = 8  # later ones are earned: a call must have come three times, and builds stay rare
 CALLS_PER_BUILD = 25
+TRAINED = operator.attrgetter("requires_grad", "dtype")
 
 
 @dataclass(eq=False)
@@ -64,6 +66,7 @@ class Programs:
         self.entries: OrderedDict[Hashable, Entry] = OrderedDict()
         self.calls = self.builds = self.optimised = 0
         self._split = any(isinstance(parameter, SplitTensor) for parameter in module.parameters())
+        self._trained = Hashed(())
         self._look()
 
     def _look(self) -> None:
@@ -83,12 +86,13 @@ class Programs:
         kind, grad = self.job.ranks.device.type, torch.is_grad_enabled()
         shapes = tuple((type(t), t.shape, t.dtype, t.requires_grad and grad) for t in tensors)
         precision = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        trained = tuple([(p.requires_grad, p.dtype) for p in self.parameters])
-        call = skeleton, first_places(tensors), shapes, grad, precision, trained
-        key = call, tuple(t.stride() for t in tensors), self.state
+        if (trained := tuple(map(TRAINED, self.parameters))) != self._trained.value:
+            self._trained = Hashed(trained)
+        call = skeleton, first_places(tensors), shapes, grad, precision
+        key = call, tuple(t.stride() for t in tensors), self._trained, self.state
         entry = self.entries.get(key)
         if entry is None:
-            entry = self.entries[key] = Entry(digest((call, self.modes)))
+            entry = self.entries[key] = Entry(digest((call, trained, self.modes)))
             if len(self.entries) > MOST_SIGNATURES:
                 del self.entries[next(key for key, old in self.entries.items() if old.runner is None)]
         self.entries.move_to_end(key)

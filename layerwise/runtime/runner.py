@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ from layerwise.runtime.direct_uses import DirectUses
 from layerwise.runtime.executor import Executor
 from layerwise.runtime.graphs import Graphed, Pool, addresses
 from layerwise.runtime.lanes import Links
-from layerwise.runtime.parameters import local, wrap_like
+from layerwise.runtime.parameters import SplitTensor, local, wrap_like
 from layerwise.runtime.ranks import Ranks
 from layerwise.runtime.steps import Call
 from layerwise.runtime.streams import Rates
@@ -56,7 +57,9 @@ class Runner:
         self.calls = 0
         named: dict[str, Tensor] = {**dict(module.named_parameters()), **dict(module.named_buffers())}
         self.state = {value: named[value.name] for value in (*graph.parameters, *graph.buffers)}
+        self.splits = any(type(tensor) is SplitTensor for tensor in self.state.values())
         self.trained = list(program.gradients)
+        self.parameters = {value: self.state[value] for value in self.trained if value.kind == "parameter"}
         job.direct.watch(module.parameters())
         self.reach = reach(program)
         saved = {slot.base for task in program.backward for slot in task.reads}
@@ -83,13 +86,16 @@ class Runner:
         inputs = self.program.graph.inputs
         strays = [value.data.to(self.executor.device) for value in inputs[len(tensors) :] if value.data is not None]
         whole = {**dict(zip(inputs, (*tensors, *strays), strict=True)), **self.state}
+        if not self.splits and SplitTensor not in map(type, tensors):
+            return whole, whole
         return whole, {value: local(tensor) for value, tensor in whole.items()}
 
     def needs_recording(self, sync: bool) -> bool:
         if not self.optimised or self.executor.device.type != "cuda" or self.recordings > MOST_RECORDINGS:
             return False
         graphed = self.graphed.get(self._mode(sync))
-        return graphed is None or graphed.addresses != [local(tensor).data_ptr() for tensor in self.state.values()]
+        shards = map(local, self.state.values()) if self.splits else self.state.values()
+        return graphed is None or graphed.addresses != list(map(Tensor.data_ptr, shards))
 
     def _mode(self, sync: bool) -> tuple[bool, bool]:
         defers = bool(self.job.unsynced.buckets(self.program))
@@ -134,8 +140,8 @@ class Runner:
             with torch.no_grad():
                 return self.forward(given, sync)[0]
         self.job.direct.arm()
-        saved = [whole[value] for value in self.checked if not whole[value].is_inference()]
-        return tensors_in(Differentiable.apply(self, given, sync, saved, *(whole[value] for value in self.trained)))
+        saved = list(itertools.filterfalse(Tensor.is_inference, map(whole.__getitem__, self.checked)))
+        return tensors_in(Differentiable.apply(self, given, sync, saved, *map(whole.__getitem__, self.trained)))
 
     def forward(self, given: dict[Value, Tensor], sync: bool) -> tuple[list[Tensor], Any]:
         graphed = None if self.job.pool.leased else self.graphed.get(self._mode(sync))
@@ -155,7 +161,8 @@ class Runner:
         program, unsynced = self.program, self.job.unsynced
         seeds = [gradients[index] for index in program.output_gradients]
         reached = self._reached([seed is not None for seed in seeds])
-        parameters = {value: self.state[value] for value in reached if value.kind == "parameter"}
+        all_reached = len(reached) == len(self.trained)
+        parameters = self.parameters if all_reached else {v: p for v, p in self.parameters.items() if v in reached}
         carries = isinstance(state, Call) or bool(state[0].carry)
         carry: dict[Task, Tensor] = unsynced.settle(self.executor, parameters, carries) if sync else {}
         if isinstance(state, Call):
@@ -171,12 +178,11 @@ class Runner:
             found = state[0].backward(seeds, carry)
         if not sync:
             unsynced.note(program, parameters)
-        means = {
-            v: wrap_like(parameters[v], g) if v in parameters else g
-            for v, g in zip(self.trained, found, strict=True)
-            if v in reached
-        }
-        return self.job.direct.hand_over(map(self.state.get, self.trained), map(means.get, self.trained))
+        means: Iterable[Tensor | None] = found
+        if self.splits or not all_reached:
+            pairs = zip(self.trained, found, strict=True)
+            means = (wrap_like(parameters[v], g) if v in parameters else g if v in reached else None for v, g in pairs)
+        return self.job.direct.hand_over(map(self.state.get, self.trained), means)
 
     def _reached(self, used: list[bool]) -> set[Value]:
         """A parameter that only unused outputs depend on gets no gradient, unless another rank used one."""
@@ -196,7 +202,7 @@ class Differentiable(torch.autograd.Function):
     ) -> Any:
         outputs, ctx.state = runner.forward(given, sync)
         ctx.runner, ctx.sync = runner, sync
-        ctx.versions = [(tensor, _torch.version(tensor)) for tensor in saved]
+        ctx.saved, ctx.versions = saved, _torch.versions(saved)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(t for i, t in enumerate(outputs) if i not in runner.program.output_gradients))
         return tuple(outputs)
@@ -208,9 +214,9 @@ class Differentiable(torch.autograd.Function):
                 "A parallel model's forward has one plain backward: `create_graph` and `retain_graph` do not reach "
                 "into it. Add the losses up, or call the model again."
             )
-        if any(_torch.version(tensor) != version for tensor, version in ctx.versions):
+        if _torch.versions(ctx.saved) != ctx.versions:
             raise LayerwiseError("A parameter or input changed in place between forward and backward. Change it after.")
-        state, ctx.state, ctx.versions = ctx.state, None, None
+        state, ctx.state, ctx.saved = ctx.state, None, None
         return None, None, None, None, *ctx.runner.backward(state, ctx.sync, gradients)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 LEISURE = 0.3  # a kernel is not urgent if the path from it is shorter than this share of what is left to do
+LOOKAHEAD = 1000  # jobs; without a limit, a very deep model takes time quadratic in its depth
 CROSSING_SECONDS = 1e-6  # an edge between streams delays its kernel by about this
 
 
@@ -69,7 +70,8 @@ def schedule(
         for buffer in job.buffers:
             users[buffer] += 1
     waiting = [len(job.after) for job in jobs]
-    ready = {index for index, number in enumerate(waiting) if number == 0}
+    distant = [index for index, number in enumerate(waiting) if number == 0]  # a heap: ready, but not yet looked at
+    ready: set[int] = set()
     unstarted = [index for index, job in enumerate(jobs) if job.lane is None or job.lane == "from host"]
     fences = [index for index, job in enumerate(jobs) if job.fence]
     live, result = set(held), Schedule()
@@ -92,13 +94,11 @@ def schedule(
             default=None,
         )
 
-    while ready or running:
+    while distant or ready or running:
+        while distant and (not unstarted or distant[0] < unstarted[0] + LOOKAHEAD):
+            ready.add(heapq.heappop(distant))
         for index in sorted(ready, key=lambda i: (-onward[i], i)):
             job = jobs[index]
-            while unstarted and unstarted[0] in result.starts:
-                heapq.heappop(unstarted)
-            while fences and fences[0] in result.starts:
-                heapq.heappop(fences)
             new = [buffer for buffer in job.buffers if buffer not in live]
             new_bytes = sum(sizes[buffer] for buffer in new)
             if unstarted and index > unstarted[0]:
@@ -114,6 +114,9 @@ def schedule(
             ready.remove(index)
             result.order.append(index)
             result.streams[index], result.starts[index] = stream, result.seconds
+            for line in (unstarted, fences):
+                while line and line[0] in result.starts:
+                    heapq.heappop(line)
             live.update(new)
             live_bytes += new_bytes
             result.peak_bytes = max(result.peak_bytes, live_bytes)
@@ -130,7 +133,8 @@ def schedule(
                     live_bytes -= sizes[buffer] if users[buffer] == 0 and buffer not in kept else 0
                 for follower in followers[index]:
                     waiting[follower] -= 1
-                    ready.update([follower] if waiting[follower] == 0 else [])
+                    if waiting[follower] == 0:
+                        heapq.heappush(distant, follower)
     return result
 
 
