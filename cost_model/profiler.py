@@ -15,10 +15,13 @@ from torch import Tensor
 
 from layerwise import _torch
 from layerwise.cost_model.compute import ComputeModel, Times, kind_of, work_of
+from layerwise.cost_model.timing import is_awkward
 from layerwise.errors import LayerwiseError
 from layerwise.files import cache_folder, write_text
-from layerwise.graph.ir import Layer, empty
-from layerwise.graph.local import Placed
+from layerwise.graph import blocked_stem
+from layerwise.graph.ir import Autograd, empty
+from layerwise.graph.local import Function, Placed
+from layerwise.graph.rules.common import per_dim
 from layerwise.runtime import layer_autograd
 from layerwise.runtime.steps import plain_modes
 
@@ -55,7 +58,7 @@ class Profiler:
         new = {}
         for step in steps:
             work = work_of(step.layer, step.split, step.mesh, step.replicas)
-            if (kind_of(step.layer), work) not in self.tried and not (self.compact and is_rewritten(step)):
+            if (kind_of(step.layer), work) not in self.tried and not (self.fused and is_awkward(step.layer)):
                 self.tried.add((kind_of(step.layer), work))
                 new[digest((step.layer.describe(), step.layer.autograd, kind_of(step.layer)[1:], work))] = step, work  # type: ignore[index]
         missing = [key for key in new if key not in self.known]
@@ -83,12 +86,9 @@ class Profiler:
                 tensor = empty(layout.shape(step.mesh, 0), value.order, value.dtype, self.device)
                 operands.append(tensor.uniform_(0.1, 0.9) if tensor.is_floating_point() else tensor.zero_())
 
-            summing = 0.0
-            if self.fused and self.device.type == "cuda" and (bias := added_bias(layer)) is not None:
-                operands[bias] = None
-                if bias in needs.trained:
-                    needs = replace(needs, trained=tuple(index for index in needs.trained if index != bias))
-                    summing = step.results[0].elements * layer.results[0].dtype.itemsize / self.model.bytes_per_second
+            merged = Times(0, 0)
+            if self.fused and self.device.type == "cuda":
+                function, needs, operands, merged = self._as_compiled(step, function, operands)
 
             def forward() -> list[Any]:
                 return layer_autograd.forward(function, needs, operands) if needs.outputs else function(operands)
@@ -104,7 +104,29 @@ class Profiler:
             count = RUNS if sum(runs[0]) < SLOW_SECONDS and self.device.type == "cpu" else 2
             runs = [run(forward, backward if needs.outputs else lambda _: None) for _ in range(count)]
         times = Times(*(statistics.median_low(column) for column in zip(*runs, strict=True)))
-        return Times(times.forward, times.backward + summing)
+        return Times(times.forward + merged.forward, times.backward + merged.backward)
+
+    def _as_compiled(
+        self, step: Placed, function: Function, operands: list[Any]
+    ) -> tuple[Function, Autograd, list[Any], Times]:
+        """The library's part of a layer, and an estimate of the rest, which the compiler generates or merges.
+
+        That is a convolution's addition of its bias, the sum for any bias's gradient, and a stem's rearranging.
+        """
+        layer, needs, rate = step.layer, step.layer.autograd, self.model.bytes_per_second
+        bias, rearranging, summing = layer.arguments.get("bias") if layer.rule.flops else None, 0.0, 0.0
+        if bias is not None and bias.index in needs.trained:
+            needs = replace(needs, trained=tuple(index for index in needs.trained if index != bias.index))
+            summing = step.results[0].elements * layer.results[0].dtype.itemsize / rate
+        if bias is not None and layer.is_convolution:
+            operands = [None if index == bias.index else tensor for index, tensor in enumerate(operands)]
+        if layer.op_name == "conv2d" and needs.private_bytes and step.held == 1:
+            stride, padding = (per_dim(layer.arguments[name], 2) for name in ("stride", "padding"))
+            if blocked_stem.pays(operands[0], operands[1], stride):
+                operands = blocked_stem.in_blocks(operands[0], operands[1], stride, padding)
+                needs = replace(needs, saved_operands=(0, 1))
+                function, rearranging = lambda own: [torch.conv2d(own[0], own[1])], 3 * operands[0].nbytes / rate
+        return function, needs, operands, Times(rearranging, summing)
 
     def _run_on_cpu(self, forward: Callable[[], Any], backward: Callable[[Any], Any]) -> Times:
         start = time.perf_counter()
@@ -129,24 +151,6 @@ class Profiler:
         overhead = events[0][2].elapsed_time(events[1][0])  # of an event with nothing before it
         spans = ([row[part].elapsed_time(row[part + 1]) - overhead for row in events] for part in (0, 1))
         return Times(*(max(statistics.median_low(span), 0) / 1e3 for span in spans))
-
-
-def added_bias(layer: Layer) -> int | None:
-    """The operand that cuDNN leaves to a kernel of its own, which the compiler merges with the next layer's."""
-    bias = layer.arguments.get("bias") if layer.is_convolution else None
-    return None if bias is None else int(bias.index)
-
-
-def is_rewritten(step: Placed) -> bool:
-    """Whether the compiler runs it so differently that timing it alone would mislead.
-
-    It pads a matrix product with awkward sizes, and fuses the rearranging around a blocked convolution.
-    """
-    layer = step.layer
-    if layer.is_convolution:
-        return bool(layer.autograd.private_bytes)
-    sizes = (layer.rule.sizes.get(factor, 0) for factor in ("channel", "reduce"))
-    return bool(layer.rule.flops) and layer.results[0].dtype.itemsize == 2 and any(size % 8 for size in sizes)
 
 
 def digest(value: object) -> str:

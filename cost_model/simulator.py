@@ -26,13 +26,13 @@ class Optimizer(NamedTuple):
 OPTIMIZERS = {"sgd": Optimizer(0, 0, 3, 3), "momentum": Optimizer(1, 0, 5, 8), "adamw": Optimizer(2, 1, 7, 20)}
 LOSS_COPIES = 4  # of the outputs: the user's, two that a softmax loss makes, and the gradient
 LOSS_KERNELS = 12  # with the copies into and out of the graphs
-LIBRARY_BYTES = {"cuda": 96 * 2**20, "cpu": 0}  # cuBLAS and cuDNN workspaces
+LIBRARY_BYTES = {"cuda": 64 * 2**20, "cpu": 0}  # cuBLAS and cuDNN workspaces
 # torch's allocator packs smaller tensors into segments, and the last of each is partly empty.
 PACKED_BYTES, SEGMENT_BYTES, PACKING_WASTE = 10 * 2**20, 20 * 2**20, 0.1
 GRAPH_LAUNCH_SECONDS = 2e-5
-# Autograd, the optimizer and the graphs' launches, as fitted on the host of one H100.
-PYTHON_SECONDS = 2e-3
-PYTHON_PARAMETER_SECONDS = 3.3e-5
+# Autograd, the optimizer and the graphs' launches, as fitted on the host of one H200.
+PYTHON_SECONDS = 1.65e-3
+PYTHON_PARAMETER_SECONDS = 2.35e-5
 WINDOW = 300  # jobs
 
 
@@ -167,7 +167,7 @@ class Simulator:
                 change[0] += slot.size_bytes
                 change[spans[slot][0]] -= slot.size_bytes
         return fixed, fixed + np.cumsum(change[:-1]) + np.array(
-            [on_gpu and workspace_bytes(task) for task in tasks], np.int64
+            [on_gpu and workspace_bytes(task) + self.timing.padding_bytes(task) for task in tasks], np.int64
         )
 
     def stream_seconds(self, program: Program, counts: tuple[int, ...]) -> dict[int, float]:

@@ -1,9 +1,12 @@
 """The time of each task of a program, with what fusion saves."""
 
+import math
 from collections import Counter
 
 from layerwise.cost_model.compute import ComputeModel, work_of
 from layerwise.cost_model.links import KINDS, Links, mask_of
+from layerwise.graph.ir import Layer
+from layerwise.graph.rules.common import per_dim
 from layerwise.program.tasks import (
     BOUNDARIES,
     Backward,
@@ -20,6 +23,9 @@ from layerwise.program.tasks import (
 )  # fmt: skip
 
 FUSED_BANDWIDTH = 0.8  # of a plain copy's, for generated kernels
+FUSED_LAUNCH = {"cuda": 1.35, "cpu": 1.0}  # times the least time of a kernel
+MOST_REPEATED_READS = 2  # large tensors, for the compiler to compute a value again in each kernel that uses it
+GATHER_PASSES = 6  # what each further window over an element costs max-pooling's backward, in passes over its input
 FRESH_WRITES = {"cuda": 1.0, "cpu": 2.5}  # a CPU's new tensor is not in its caches, and may take page faults
 MAPPED_BYTES = 32 * 2**20  # glibc maps a block this large anew every time, so that every page faults
 EAGER_TENSOR_SECONDS = 1.5e-5  # Python around each tensor that is packed, unpacked or converted, on the CPU
@@ -48,6 +54,7 @@ def unwritten(program: Program) -> set[Slot]:
     region = 0
     made: dict[Slot, int] = {}
     readers: Counter[Slot] = Counter()
+    cheap: dict[Slot, Task] = {}
     needed = {slot.base for slot in (*program.outputs, *program.gradients.values())}
     first_backward = program.backward[:1]
     for task in program.tasks:
@@ -59,7 +66,32 @@ def unwritten(program: Program) -> set[Slot]:
             if made.get(slot) != region or not fuses(task):
                 needed.add(slot)
         made.update({slot: region for slot in task.writes if fuses(task)})
-    return {slot for slot in made if slot not in needed and readers[slot] == 1}
+        if fuses(task) and (not isinstance(task, Compute) or task.placed.layer.rule.cheap):
+            cheap.update(dict.fromkeys(task.writes, task))
+    sources: dict[Slot, set[Slot]] = {}  # of each that is absent
+    for slot in (slot for slot in made if slot not in needed):
+        reads = cheap[slot].reads if slot in cheap else ()
+        own = {s for read in reads for s in sources.get(read.base, (read.base,)) if 8 * s.size_bytes >= slot.size_bytes}
+        if readers[slot] == 1 or (readers[slot] and slot in cheap and len(own) <= MOST_REPEATED_READS):
+            sources[slot] = own if slot in cheap else {slot}
+    return set(sources)
+
+
+def is_awkward(layer: Layer) -> bool:
+    """Whether it is a 16-bit matrix product whose sizes the compiler pads to eights."""
+    sizes = (layer.rule.sizes.get(factor, 0) for factor in ("channel", "reduce"))
+    product = bool(layer.rule.flops) and not layer.is_convolution
+    return product and layer.results[0].dtype.itemsize == 2 and any(size % 8 for size in sizes)
+
+
+def gathering_bytes(task: Task) -> float:
+    """Where windows overlap, max-pooling's backward is bound by its arithmetic on indices. This is as much traffic."""
+    if not isinstance(task, Backward) or not (layer := task.placed.layer).op_name.startswith("max_pool"):
+        return 0
+    kernel, dims = layer.arguments["kernel_size"], int(layer.op_name[len("max_pool")])
+    window = math.prod(per_dim(kernel, dims))
+    visits = window * layer.results[0].size_bytes / max(layer.operands[0].size_bytes, 1)
+    return GATHER_PASSES * max(visits - 1, 0) * task.writes[0].size_bytes
 
 
 class Timing:
@@ -93,6 +125,13 @@ class Timing:
         faults = 0 if isinstance(task, Convert) and not task.copy else self.fault_seconds(task)
         return python + self.device.kernel_seconds + max(moved / self.compute.bytes_per_second, faults)
 
+    def padding_bytes(self, task: Task) -> int:
+        """The padded copies that a fused matrix product's backward makes, of its gradient and of its operands."""
+        pads = (
+            self.fused and self.device.kind == "cuda" and isinstance(task, Backward) and is_awkward(task.placed.layer)
+        )
+        return sum(slot.size_bytes for slot in task.reads) * pads
+
     def bytes_sent(self, task: Collective) -> float:
         """By each rank."""
         return float(self.links.bytes_sent(KINDS.index(task.kind), mask_of(task.axes), task.size_bytes))
@@ -110,10 +149,11 @@ class Timing:
             return {task: self.alone(task) for task in program.tasks}, set()
         absent = unwritten(program)
         inputs: dict[Slot, set[Slot]] = {}  # what an absent tensor is computed from, wherever it is used
-        seconds = {}
+        seconds, rate = {}, self.compute.bytes_per_second * FUSED_BANDWIDTH
+        launch = self.device.kernel_seconds * FUSED_LAUNCH[self.device.kind]
         for task in program.tasks:
             if not fuses(task):
-                seconds[task] = self.alone(task)
+                seconds[task] = self.alone(task) + 2 * self.padding_bytes(task) / rate
                 continue
             sources = set() if is_view(task) else {s for slot in task.reads for s in inputs.get(slot.base, (slot,))}
             read = sum(slot.size_bytes for slot in sources)
@@ -124,7 +164,5 @@ class Timing:
             passes = applies + takes_statistics(task)
             moved = passes * read + sum(slot.size_bytes for slot in written)
             kernels = applies + 2 * (passes - applies)
-            seconds[task] = kernels * self.device.kernel_seconds + moved / (
-                self.compute.bytes_per_second * FUSED_BANDWIDTH
-            )
+            seconds[task] = kernels * launch + (moved + gathering_bytes(task)) / rate
         return seconds, absent

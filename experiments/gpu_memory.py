@@ -26,7 +26,7 @@ BUDGETS_MIB = {
     ("densenet121", 64): (3400, 2700, 2100, 1600, 1300),
 }
 UNFUSED = {"densenet121"}  # it takes minutes to compile, for each budget
-DEEP = [("resnet:6,32,461,6", 32)]  # Layrub's ResNet-1517, in fp32 as theirs
+DEEP = [("resnet:6,32,461,6", 32), ("resnet:6,32,600,6", 16)]  # Layrub's ResNet-1517, and 1,934 layers; in fp32
 MOST_BYTES = 13 * 2**30  # of a case with no budget
 STORED = runs.RESULTS / "gpu_memory.json"
 

@@ -7,6 +7,7 @@ import contextlib
 import fcntl
 import functools
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -118,6 +119,14 @@ def host_seconds(model, x, loss, steps=10):
     return {name: statistics.median(seconds) for name, seconds in laps.items()}
 
 
+def use_one_core():
+    """A virtual machine's cores differ in speed, so processes that are compared use the same."""
+    core = max(os.sched_getaffinity(0))
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), {core})
+
+
 def time_and_peak(step, total_seconds=1.0):
     """The peak is all that the allocator reserves, since a CUDA graph's memory does not count as allocated."""
     step()
@@ -179,6 +188,8 @@ def main(argv, stored, cases, measure, report):
             traceback.print_exc()
             result = {"error": f"{type(error).__name__}: {error}"}
         print(json.dumps(result), flush=True)
+        for child in multiprocessing.active_children():
+            child.kill()
         os._exit(0)  # the others are waiting
     if argv[1:] != ["--report"]:
         rows = [row for row in cases() if not argv[1:] or row["model"] in argv[1:]]

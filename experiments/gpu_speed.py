@@ -5,10 +5,13 @@ python experiments/gpu_speed.py --report    # only write them, from the stored f
 """
 
 import itertools
+import multiprocessing
+import os
 import statistics
 import sys
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 
 import gpu_runs as runs
 import torch
@@ -18,6 +21,7 @@ import layerwise
 SMALL = [("alexnet", 128), ("resnet50", 32), ("googlenet", 32), ("inception_v3", 32), ("inception_v3", 8)]
 LARGE = [("resnet50", 256), ("gpt2", 8)]
 FRAGMENTS = [("alexnet", 128, 2), ("alexnet", 128, 4)]
+ROUNDS, ROUND_SECONDS = 9, 0.12
 CURVES = [
     ("scheduled_seconds", "graphs, predicted", "o--"),
     ("replay_seconds", "graphs, measured", "o-"),
@@ -53,40 +57,72 @@ def unfused(case):
     return {"seconds": {key: runs.median_seconds(step, 0.4) for key, step in steps.items()}}
 
 
+class Peer:
+    """`torch.compile`'s step, which lives in a process of its own so that the peaks stay apart."""
+
+    @classmethod
+    def start(cls, case):
+        cls.model, cls.x, cls.step, cls.loss, _ = start({**case, "method": "compile"})
+        for _ in range(3):
+            cls.step()
+        torch.cuda.empty_cache()
+
+    @classmethod
+    def figures(cls):
+        return figures(cls.model, cls.x, cls.step, cls.loss)
+
+    @classmethod
+    def seconds(cls):
+        return runs.median_seconds(cls.step, ROUND_SECONDS, 1)
+
+
+def figures(model, x, step, loss):
+    runs.use_one_core()
+    return runs.time_and_peak(step, 0.3) | {"host_seconds": runs.host_seconds(model, x, loss)}
+
+
+def beside(peer, step):
+    """The host's speed drifts and the GPU warms up, so the two take turns."""
+    theirs = peer.submit(Peer.figures).result()
+    rounds = [(runs.median_seconds(step, ROUND_SECONDS, 1), peer.submit(Peer.seconds).result()) for _ in range(ROUNDS)]
+    peer.submit(os._exit, 0).exception()
+    own_seconds, their_seconds = map(statistics.median, zip(*rounds, strict=True))
+    return {"seconds": own_seconds, "compile": theirs | {"seconds": their_seconds}, "rounds": rounds}
+
+
 def measure(case):
     warnings.simplefilter("error", layerwise.FallbackWarning)
     if case["method"] == "unfused":
         return unfused(case)
-    result = {}
-    if case["method"] == "layerwise":  # a process of its own starts with empty caches, and fills them
+    result, compares = {}, case["method"] == "layerwise"
+    if compares:  # a process of its own starts with empty caches, and fills them
+        peer = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        compiling = peer.submit(Peer.start, case)
         result["first_start_seconds"] = runs.in_process(__file__, {**case, "method": "first start"})["start_seconds"]
     model, x, step, loss, result["start_seconds"] = start(case)
     if case["method"] == "first start":
         return result
-    for _ in range(3):
-        step()
-    if case["method"] != "compile":
-        model.release_graphs()
+    model.release_graphs()
     torch.cuda.empty_cache()
+    if compares:
+        compiling.result()
     runs.take_turn(case)
-    if case["method"] in ("layerwise", "fragments"):
-        model.retune()  # it was tuned while other processes used the GPU
-    result |= runs.time_and_peak(step) | {"host_seconds": runs.host_seconds(model, x, loss)}
-    if case["method"] in ("layerwise", "fragments"):
-        seen, plan = model.measurements(), model.plan
-        result |= runs.forecasts(model, x, runs.bf16) | runs.kernel_summary(seen)
-        result |= {"streams": seen["streams"], "fragments": plan.fragments}
-        result |= {"scheduled_seconds": seen["predicted_seconds"], "replay_seconds": seen["measured_seconds"]}
-        result |= {"graph_bytes": seen["pool_bytes"], "sweep_seconds": {}}
-        for count in seen["predicted_seconds"] if case["method"] == "layerwise" else ():
-            model.release_graphs(streams=count)
-            step()
-            result["sweep_seconds"][count] = runs.median_seconds(step, 0.5)
+    model.retune()  # it was tuned while other processes used the GPU
+    result |= figures(model, x, step, loss) | (beside(peer, step) if compares else {})
+    seen = model.measurements()
+    result |= runs.forecasts(model, x, runs.bf16) | runs.kernel_summary(seen)
+    result |= {"streams": seen["streams"], "fragments": model.plan.fragments}
+    result |= {"scheduled_seconds": seen["predicted_seconds"], "replay_seconds": seen["measured_seconds"]}
+    result |= {"graph_bytes": seen["pool_bytes"], "sweep_seconds": {}}
+    for count in seen["predicted_seconds"] if compares else ():
+        model.release_graphs(streams=count)
+        step()
+        result["sweep_seconds"][count] = runs.median_seconds(step, 0.4)
     return result
 
 
 def cases():
-    rows = [{"model": m, "batch": b, "method": method} for m, b in SMALL + LARGE for method in ("layerwise", "compile")]
+    rows = [{"model": m, "batch": b, "method": "layerwise"} for m, b in SMALL + LARGE]
     rows += [{"model": "all", "batch": 0, "method": "unfused"}]
     return rows + [
         {"model": m, "batch": b, "method": "fragments", "options": {"fragments": n}} for m, b, n in FRAGMENTS
@@ -98,10 +134,10 @@ def report(stored):
     for row in (row for row in stored["rows"] if "error" not in row):
         by_model.setdefault((row["model"], row["batch"]), {}).setdefault(row["method"], []).append(row)
     plain = by_model.get(("all", 0), {}).get("unfused", [{"seconds": {}}])[0]["seconds"]
-    by_model = {key: rows for key, rows in by_model.items() if {"layerwise", "compile"} <= rows.keys()}
+    by_model = {key: rows for key, rows in by_model.items() if "layerwise" in rows}
     steps, costs, gains = [], [], []
     for (name, batch), methods in by_model.items():
-        own, peer = methods["layerwise"][0], methods["compile"][0]
+        own, peer = methods["layerwise"][0], methods["layerwise"][0]["compile"]
         best = {method: min(row["seconds"] for row in rows) for method, rows in methods.items()}
         ablation = [
             plain.get(f"{name}, {batch}, eager"),

@@ -11,6 +11,7 @@ import numpy as np
 
 from layerwise.cost_model.simulator import Simulator, lifetimes
 from layerwise.cost_model.timing import fuses, is_view
+from layerwise.graph.ir import Layer
 from layerwise.program.saved import Fate, Origins
 from layerwise.program.tasks import Collective, Compute, Program, Slot
 
@@ -31,6 +32,7 @@ class Item:
     made_seconds: float  # when the forward is done with it
     can_offload: bool  # and is large enough for that to pay
     cheap: bool  # elementwise
+    widens: bool = False  # a cast to a larger type, which a fused reader makes for itself
     written: bool = False  # a layer that is not elementwise reads it, so it is in memory anyway
     whole: bool = False  # a library's backward kernel reads it
     feeds_convolution: bool = False
@@ -48,6 +50,10 @@ class Item:
         return self.slot.size_bytes
 
 
+def grows(layer: Layer) -> bool:
+    return layer.results[0].size_bytes > layer.operands[0].size_bytes
+
+
 def items_of(program: Program, simulator: Simulator) -> list[Item]:
     """In the order in which they are made."""
     origins, timing = Origins(program), simulator.timing
@@ -62,7 +68,7 @@ def items_of(program: Program, simulator: Simulator) -> list[Item]:
             if slot in number and not is_view(task):
                 item = items[number[slot]]
                 item.made_seconds = now
-                item.written |= not (fuses(task) and (layer is None or layer.rule.cheap))
+                item.written |= not (fuses(task) and (layer is None or layer.rule.cheap or item.widens))
                 item.feeds_convolution |= layer is not None and layer.is_convolution
         for slot in task.writes:
             if origins.root(slot) is slot and not origins.is_context(slot) and slot.view_of is None:
@@ -75,6 +81,7 @@ def items_of(program: Program, simulator: Simulator) -> list[Item]:
                 can_offload = origins.can_offload(slot) and slot.size_bytes >= LEAST_OFFLOAD_BYTES
                 items.append(Item(slot, origins.names[slot], parents, cost, now, can_offload, cheap))
                 items[-1].normalised = cheap and layer is not None and not layer.rule.cheap
+                items[-1].widens = layer is not None and layer.op_name == "cast" and grows(layer)
                 items[-1].checkpoint = layer.checkpoint if layer else 0
     for position, task in enumerate(program.backward):
         for slot in (origins.root(read) for read in task.reads):

@@ -35,6 +35,7 @@ KEPT = (1.0, 0.4, 0.1)  # shares of the saved activations that recomputation is 
 MODEL_ERROR = 0.05  # a smaller gain over data parallelism is not taken
 FRAGMENT_COUNTS = (2, 3, 4, 8)
 FRAGMENT_GAIN = 0.02  # what one more count must save
+REALISED = 0.5  # of what streams save in the schedule, which sees neither their waits for memory nor the caches
 HOPELESS = 3  # times the peak of a candidate that could not be made to fit
 TIMING_ROUNDS = 3
 SOLVER_SECONDS = 4.0
@@ -150,7 +151,7 @@ class Planner:
         asked = self.options.streams
         seconds = self.simulator.stream_seconds(data.fitted.program, tuple(sorted({*STREAM_COUNTS, asked or 1})))
         used = seconds[asked] if asked else min(seconds.values())
-        self.stream_seconds, self.simulator.stream_gain = seconds, used / seconds[1] if used else 1
+        self.stream_seconds, self.simulator.stream_gain = seconds, 1 - REALISED * (1 - used / seconds[1]) if used else 1
         data.fitted.forecast = self.simulator.run(data.fitted.program)
 
     def _within_budget(self, found: list[Candidate]) -> Candidate:

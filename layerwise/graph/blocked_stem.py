@@ -25,6 +25,11 @@ def pays(x: Tensor, weight: Tensor, stride: Sequence[int]) -> bool:
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int]) -> Tensor:
+    x, weight = in_blocks(x, weight, stride, padding)
+    return torch.conv2d(x, weight, bias)
+
+
+def in_blocks(x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int]) -> list[Tensor]:
     def blocked(tensor: Tensor, before: Sequence[int], blocks: Sequence[int]) -> Tensor:
         after = [
             n * step - size - pad for n, step, size, pad in zip(blocks, stride, tensor.shape[2:], before, strict=True)
@@ -40,4 +45,4 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[in
     blocks = [
         (size + 2 * pad - kernel) // step + tap for (size, kernel, step, pad), tap in zip(settings, taps, strict=True)
     ]
-    return torch.conv2d(blocked(x, padding, blocks), blocked(weight, (0, 0), taps), bias)
+    return [blocked(x, padding, blocks), blocked(weight, (0, 0), taps)]

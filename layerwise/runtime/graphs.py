@@ -24,7 +24,8 @@ from layerwise.runtime.tape import Buffer, NotReplayableError, Recorder, Tape, V
 
 STREAM_COUNTS = (1, 2, 3, 4, 6, 8)
 ROOM_FOR_STREAMS = 0.5  # of the peak: what must be to spare for several stream counts to be tried
-STREAMS_MEMORY = 0.2  # of the peak: what they may add, unless the user's budget allows more
+STREAMS_MEMORY = 0.25  # of the peak: what they may add, unless the user's budget allows more
+MEMORY_PRICE = 0.15  # without a budget, each share of the peak that they add must save this share of the time
 TRIALS = 5  # replays of each count
 WORTHWHILE = 0.99  # more streams take more memory, so they must save this much
 
@@ -152,9 +153,12 @@ class Graphed:
         if not on_any_rank(min(self.predicted_seconds.values()) < WORTHWHILE * self.predicted_seconds[1]):
             return 1
         self._try_streams(schedules)
-        most_bytes = min(self.pool_bytes.values()) + (spare_bytes / 2 if budgeted else STREAMS_MEMORY * peak_bytes)
-        times = {count: s for count, s in self.measured_seconds.items() if self.pool_bytes[count] <= most_bytes}
-        return min(count for count, seconds in times.items() if seconds * WORTHWHILE <= min(times.values()))
+        added = {count: (size - min(self.pool_bytes.values())) / peak_bytes for count, size in self.pool_bytes.items()}
+        most, price = (spare_bytes / 2 / peak_bytes, 0.0) if budgeted else (STREAMS_MEMORY, MEMORY_PRICE)
+        costs = {
+            n: seconds * (1 + price * added[n]) for n, seconds in self.measured_seconds.items() if added[n] <= most
+        }
+        return min(count for count, cost in costs.items() if cost * WORTHWHILE <= min(costs.values()))
 
     def capture(self, streams: int) -> None:
         self.streams, pool = streams, self.pool

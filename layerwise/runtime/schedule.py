@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 LEISURE = 0.3  # a kernel is not urgent if the path from it is shorter than this share of what is left to do
+MOST_LEISURELY = 2  # streams
 LOOKAHEAD = 1000  # jobs; without a limit, a very deep model takes time quadratic in its depth
 CROSSING_SECONDS = 1e-6  # an edge between streams delays its kernel by about this
 
@@ -37,7 +38,7 @@ class Schedule:
 
 def stream_names(count: int) -> tuple[list[str], list[str]]:
     """The urgent streams, and the others."""
-    leisurely = 0 if count == 1 else max(1, count // 3)
+    leisurely = min(count - 1, MOST_LEISURELY)
     return [f"urgent {i}" for i in range(count - leisurely)], [f"leisurely {i}" for i in range(leisurely)]
 
 
@@ -72,6 +73,7 @@ def schedule(
     waiting = [len(job.after) for job in jobs]
     distant = [index for index, number in enumerate(waiting) if number == 0]  # a heap: ready, but not yet looked at
     ready: set[int] = set()
+    lookahead = LOOKAHEAD if count > 1 or any(job.lane for job in jobs) else 1
     unstarted = [index for index, job in enumerate(jobs) if job.lane is None or job.lane == "from host"]
     fences = [index for index, job in enumerate(jobs) if job.fence]
     live, result = set(held), Schedule()
@@ -95,7 +97,7 @@ def schedule(
         )
 
     while distant or ready or running:
-        while distant and (not unstarted or distant[0] < unstarted[0] + LOOKAHEAD):
+        while distant and (not unstarted or distant[0] < unstarted[0] + lookahead):
             ready.add(heapq.heappop(distant))
         for index in sorted(ready, key=lambda i: (-onward[i], i)):
             job = jobs[index]

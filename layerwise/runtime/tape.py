@@ -26,6 +26,7 @@ ALLOCATORS = {
 }
 REFUSE_WAITING = 2  # torch's sync debug mode
 HEAD_START_CYCLES = 400_000  # the GPU idles this long before a timed kernel, so that its launch is already queued
+MOST_HEAD_START_CYCLES = 2_400_000
 
 
 @dataclass(eq=False)
@@ -124,6 +125,7 @@ class Recorder(_torch.TorchDispatchMode, Lanes):
         self._buffers: dict[int, tuple[Buffer, object]] = {}
         self._events: list[tuple[Kernel, torch.cuda.Event, torch.cuda.Event]] = []
         self._inside = False
+        self._head_start_cycles = HEAD_START_CYCLES
 
     def view(self, tensor: Tensor, fresh: bool = False) -> View:
         """Memory that first shows up other than `fresh` was there before the run, and is held."""
@@ -223,20 +225,23 @@ class Recorder(_torch.TorchDispatchMode, Lanes):
             return launch()
         start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         mode, allocated = torch.cuda.get_sync_debug_mode(), self._allocated_bytes()
-        _torch.cuda_sleep(HEAD_START_CYCLES)
-        start.record()
         try:
             _torch.set_sync_debug_mode(mode if may_wait else REFUSE_WAITING)
+            _torch.cuda_sleep(self._head_start_cycles)
+            start.record()
             result = launch()
+            stop.record()
         except RuntimeError as error:
             if "synchronizing" not in str(error):
                 raise
             self.fault = f"{kernel.name} waits for the GPU"
             _torch.set_sync_debug_mode(mode)
             result = launch()
+            stop.record()
         finally:
             _torch.set_sync_debug_mode(mode)
-        stop.record()
+        wanted = self._head_start_cycles * (2 if start.query() else 0.99)  # the GPU may have waited for this host
+        self._head_start_cycles = int(min(max(wanted, HEAD_START_CYCLES), MOST_HEAD_START_CYCLES))
         kernel.allocated_bytes = self._allocated_bytes() - allocated
         self._events.append((kernel, start, stop))
         return result

@@ -61,6 +61,13 @@ def test_graphs_give_the_plain_result(options):
     assert train_both(small_cnn().cuda(), **options).measurements()["kernels"]
 
 
+def test_a_fused_loss_gives_the_plain_result():
+    def loss(m, x):
+        return nn.functional.cross_entropy(m.net(x), torch.arange(len(x), device=x.device), ignore_index=2)
+
+    train_both(Lambda(loss, net=small_cnn()).cuda(), fuse=True)
+
+
 @pytest.mark.parametrize("fuse", [False, True])
 def test_offloaded_tensors_come_back(fuse):
     model = train_both(small_cnn().cuda(), (256, 3, 14, 10), memory_policy="offload_all", fuse=fuse)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from layerwise import check_rule
+from layerwise.graph.compact_loss import Surprise
 
 SPATIAL = {1: ["width"], 2: ["height", "width"], 3: ["depth", "height", "width"]}
 FLAG = st.booleans()
@@ -159,6 +160,19 @@ def test_cross_entropy(data):
     scores = normal(positions[0], classes, *positions[1:]) * 30
     splits = check_rule(loss, scores, target, normal(classes).abs(), meshes=((3,), (2, 2)))
     assert {"sample": 2, "channel": 2} in splits
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_compact_cross_entropy(reduction, weighted):
+    def loss(x, target, weight):
+        return F.cross_entropy(x, target, weight.detach() if weighted else None, ignore_index=1, reduction=reduction)
+
+    scores, target = normal(6, 7) * 30 + 1e4, torch.tensor([1, 1, 1, 0, 6, 3])
+    scores[:, 2] = -torch.inf
+    assert {"sample": 2} in check_rule(loss, scores, target, normal(7).abs(), meshes=((2,), (3,)), compact=True)
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        Surprise.apply(scores, target - 1, scores.dtype)
 
 
 @drawn(8)

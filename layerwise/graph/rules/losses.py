@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerwise.graph.compact_loss import Surprise
 from layerwise.graph.factors import Arguments, Rule, Shard, TwoPass, rule
 from layerwise.graph.rules.common import (
     SPATIAL,
@@ -115,6 +116,16 @@ def cross_entropy(a: Arguments, shapes: Shapes) -> Rule | None:
         if a.label_smoothing:
             spread = normaliser * (classes if a.weight is None else a.weight.sum()) - parts[..., 3].sum(0)
             losses = (1 - a.label_smoothing) * losses + a.label_smoothing / classes * spread
+        return reduced(losses, target, a)
+
+    def local(shard: Shard, a: Arguments) -> Any:
+        if not shard.compact or a.self.ndim != 2 or a.label_smoothing or not a.self.numel():
+            return by_position(shard, a)
+        target = own_targets(shard, a) if shard.split else a.target
+        losses = Surprise.apply(a.self, target.masked_fill(target == a.ignore_index, 0), dtype)
+        return reduced(losses if a.weight is None else target_weights(a, target, dtype) * losses, target, a)
+
+    def reduced(losses: Tensor, target: Tensor, a: Arguments) -> Tensor:
         losses = losses.masked_fill(target == a.ignore_index, 0)
         loss = losses if a.reduction == NONE else divided(losses.sum(), a)
         return loss if torch.is_autocast_enabled(loss.device.type) else loss.to(a.self.dtype)
@@ -126,5 +137,6 @@ def cross_entropy(a: Arguments, shapes: Shapes) -> Rule | None:
         positions, classes, dtype = position_dims(a.self.ndim), a.self.shape[1], wide(a.self.dtype)
         described.operands = {**described.operands, a.self: [positions[0], "channel", *positions[1:]]}
         shape = (*a.target.shape, 4 if a.label_smoothing else 3)
+        described.local = local
         described.two_pass = TwoPass(named(["channel"]), shape, [*positions, None], dtype, measure, finish)
     return described
