@@ -46,6 +46,9 @@ def improve(ledger: Ledger, limit_bytes: float, host_bytes: float, seconds: floa
         model.add(present[index] >= bool(item.uses))
         model.add(again[index] <= (item.parents is not None))
         model.add(away[index] <= (host_bytes > 0 and item.can_offload))
+        if ledger.takes_no_memory(index):
+            model.add(again[index] == present[index])
+            sizes[index] = 0
         own = item.uses[0] if item.uses else last[index]
         start = model.new_int_var(0, own, "")
         model.add(start == 0).only_enforce_if(keep[index])

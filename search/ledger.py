@@ -32,7 +32,7 @@ class Item:
     made_seconds: float  # when the forward is done with it
     can_offload: bool  # and is large enough for that to pay
     cheap: bool  # elementwise
-    widens: bool = False  # a cast to a larger type, which a fused reader makes for itself
+    widens: bool = False  # under fusion, a cast to a larger type, which a fused reader makes for itself
     written: bool = False  # a layer that is not elementwise reads it, so it is in memory anyway
     whole: bool = False  # a library's backward kernel reads it
     feeds_convolution: bool = False
@@ -44,6 +44,11 @@ class Item:
     def passing(self) -> bool:
         """Only ever a step on the way to another."""
         return self.cheap and not self.uses
+
+    @property
+    def fleeting(self) -> bool:
+        """Whether recomputing it takes neither time nor memory."""
+        return self.widens and not (self.whole or self.written)
 
     @property
     def size_bytes(self) -> int:
@@ -81,7 +86,7 @@ def items_of(program: Program, simulator: Simulator) -> list[Item]:
                 can_offload = origins.can_offload(slot) and slot.size_bytes >= LEAST_OFFLOAD_BYTES
                 items.append(Item(slot, origins.names[slot], parents, cost, now, can_offload, cheap))
                 items[-1].normalised = cheap and layer is not None and not layer.rule.cheap
-                items[-1].widens = layer is not None and layer.op_name == "cast" and grows(layer)
+                items[-1].widens = timing.fused and layer is not None and layer.op_name == "cast" and grows(layer)
                 items[-1].checkpoint = layer.checkpoint if layer else 0
     for position, task in enumerate(program.backward):
         for slot in (origins.root(read) for read in task.reads):
@@ -89,9 +94,9 @@ def items_of(program: Program, simulator: Simulator) -> list[Item]:
                 items[number[slot]].uses.append(position)
                 items[number[slot]].whole |= not fuses(task)
     for item in items:
-        if (
-            timing.fused and item.cheap
-        ):  # joins the kernel that uses it: at most its operands are read and it is written
+        if item.fleeting:
+            item.seconds = 0
+        elif timing.fused and item.cheap:  # joins the kernel that uses it: at most it and its operands move
             item.seconds = (2 if item.uses else 0.5) * item.size_bytes / timing.compute.bytes_per_second
     return items
 
@@ -134,6 +139,9 @@ class Ledger:
     def needed(self, index: int) -> bool:
         return bool(self.items[index].uses) or any(self.rebuilt[child] for child in self.children[index])
 
+    def takes_no_memory(self, index: int) -> bool:
+        return self.items[index].fleeting and self.states[index] in ("recompute", "nested")
+
     def lead(self, index: int, position: int) -> int:
         """Where a prefetch starts, to arrive at `position`."""
         start = self.clock[position] - self.items[index].size_bytes / self.host_rate
@@ -160,6 +168,8 @@ class Ledger:
                 self.offloaded[index], first = first, self.lead(index, first)
             else:
                 first = 0
+            if self.takes_no_memory(index):
+                first, last = 0, 0
             if (first, last) != self.spans[index]:
                 self.memory[slice(*self.spans[index])] -= item.size_bytes
                 self.memory[first:last] += item.size_bytes
