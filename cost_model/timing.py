@@ -78,7 +78,7 @@ def unwritten(program: Program) -> set[Slot]:
 
 
 def is_awkward(layer: Layer) -> bool:
-    """Whether it is a 16-bit matrix product whose sizes the compiler pads to eights."""
+    """Whether it is a 16-bit matrix product whose sizes get padded to eights."""
     sizes = (layer.rule.sizes.get(factor, 0) for factor in ("channel", "reduce"))
     product = bool(layer.rule.flops) and not layer.is_convolution
     return product and layer.results[0].dtype.itemsize == 2 and any(size % 8 for size in sizes)
@@ -126,10 +126,10 @@ class Timing:
         return python + self.device.kernel_seconds + max(moved / self.compute.bytes_per_second, faults)
 
     def padding_bytes(self, task: Task) -> int:
-        """The padded copies that a fused matrix product's backward makes, of its gradient and of its operands."""
-        pads = (
-            self.fused and self.device.kind == "cuda" and isinstance(task, Backward) and is_awkward(task.placed.layer)
-        )
+        """The padded copies that a matrix product's backward makes, of its gradient and of its operands."""
+        if not isinstance(task, Backward) or not is_awkward(layer := task.placed.layer):
+            return 0
+        pads = (self.fused and self.device.kind == "cuda") or layer.autograd.private_bytes > 0
         return sum(slot.size_bytes for slot in task.reads) * pads
 
     def bytes_sent(self, task: Collective) -> float:

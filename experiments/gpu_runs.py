@@ -180,7 +180,8 @@ def in_process(script, case):
     return json.loads(lines[-1]) if lines and not done.returncode else {"error": f"exit status {done.returncode}"}
 
 
-def main(argv, stored, cases, measure, report):
+def main(argv, stored, cases, measure, report, afterwards=None):
+    """`afterwards(case)` adds to a row once all have been timed, while the caches are still there."""
     if argv[1:2] == ["--case"]:
         try:
             result = measure(json.loads(argv[2]))
@@ -214,6 +215,15 @@ def main(argv, stored, cases, measure, report):
                 results["rows"] = sorted(
                     [*results["rows"], future.result()], key=lambda row: (row["model"], row["batch"])
                 )
+                stored.write_text(json.dumps(results, indent=1) + "\n")
+            if afterwards:
+                new = [
+                    row
+                    for row in results["rows"]
+                    if "error" not in row and row["model"] in (argv[1:] or [row["model"]])
+                ]
+                for row, more in zip(new, pool.map(afterwards, new), strict=True):
+                    row.update(more)
                 stored.write_text(json.dumps(results, indent=1) + "\n")
     report(json.loads(stored.read_text()))
 

@@ -95,12 +95,11 @@ def measure(case):
     if case["method"] == "unfused":
         return unfused(case)
     result, compares = {}, case["method"] == "layerwise"
-    if compares:  # a process of its own starts with empty caches, and fills them
+    if compares:
         peer = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         compiling = peer.submit(Peer.start, case)
-        result["first_start_seconds"] = runs.in_process(__file__, {**case, "method": "first start"})["start_seconds"]
     model, x, step, loss, result["start_seconds"] = start(case)
-    if case["method"] == "first start":
+    if case["method"] == "second start":
         return result
     model.release_graphs()
     torch.cuda.empty_cache()
@@ -117,8 +116,15 @@ def measure(case):
     for count in seen["predicted_seconds"] if compares else ():
         model.release_graphs(streams=count)
         step()
-        result["sweep_seconds"][count] = runs.median_seconds(step, 0.4)
+        result["sweep_seconds"][count] = runs.median_seconds(step, 0.3)
     return result
+
+
+def second_start(row):
+    if row["method"] != "layerwise":
+        return {}
+    again = runs.in_process(__file__, {"model": row["model"], "batch": row["batch"], "method": "second start"})
+    return {"second_start_seconds": again.get("start_seconds")}
 
 
 def cases():
@@ -154,7 +160,7 @@ def report(stored):
             f"{name}, {batch}", own["streams"],
             f"{sweep[str(own['streams'])] / min(sweep.values()) - 1:+.1%}" if sweep else "–",
             f"{own['peak_bytes'] >> 20:,} ({own['peak_bytes'] / peer['peak_bytes']:.2f}×)",
-            f"{own['first_start_seconds']:.0f}, {own['start_seconds']:.0f}",
+            ", ".join(f"{own[key]:.0f}" if own.get(key) else "–" for key in ("start_seconds", "second_start_seconds")),
         ])  # fmt: skip
     text = [
         f"{stored['gpu']}, torch {stored['torch']}. Milliseconds a step.",
@@ -211,4 +217,4 @@ def plot(by_model):
 
 
 if __name__ == "__main__":
-    runs.main(sys.argv, STORED, cases, measure, report)
+    runs.main(sys.argv, STORED, cases, measure, report, second_start)

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 LEISURE = 0.3  # a kernel is not urgent if the path from it is shorter than this share of what is left to do
-MOST_LEISURELY = 2  # streams
 LOOKAHEAD = 1000  # jobs; without a limit, a very deep model takes time quadratic in its depth
 CROSSING_SECONDS = 1e-6  # an edge between streams delays its kernel by about this
 
@@ -38,7 +37,7 @@ class Schedule:
 
 def stream_names(count: int) -> tuple[list[str], list[str]]:
     """The urgent streams, and the others."""
-    leisurely = min(count - 1, MOST_LEISURELY)
+    leisurely = min(count - 1, (count + 1) // 2)
     return [f"urgent {i}" for i in range(count - leisurely)], [f"leisurely {i}" for i in range(leisurely)]
 
 

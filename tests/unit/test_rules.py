@@ -175,6 +175,12 @@ def test_compact_cross_entropy(reduction, weighted):
         Surprise.apply(scores, target - 1, scores.dtype)
 
 
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_padded_vocabulary(bias):
+    module, x = nn.Linear(6, 2051, bias=bias).bfloat16(), normal(2, 3, 6).bfloat16()
+    assert {"channel", "reduce"} <= factors(check_rule(module, x, meshes=((2,),), compact=True))
+
+
 @drawn(8)
 def test_attention(data):
     heads, shared = data.draw(st.sampled_from([(3, 3), (4, 2), (6, 3), (4, 1)]))

@@ -121,7 +121,7 @@ def test_the_slices_of_a_channels_last_concatenation_are_independent():
 def test_branches_overlap_as_far_as_the_gpu_has_room(fill, expected):
     jobs = [Job(1.0, fill, set()) for _ in range(4)]
     assert schedule(jobs, 1, [], set(), set(), math.inf).seconds == pytest.approx(4)
-    assert schedule(jobs, 6, [], set(), set(), math.inf).seconds == pytest.approx(expected)
+    assert schedule(jobs, 8, [], set(), set(), math.inf).seconds == pytest.approx(expected)  # four are urgent
 
 
 def test_the_critical_path_is_urgent_and_side_work_is_not():

@@ -5,13 +5,35 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from layerwise.graph import grouped, operators
+from layerwise.graph.blocked_stem import LANES
 from layerwise.graph.factors import Arguments, Range, Rule, Shard, rule
 from layerwise.graph.rules.common import Shapes, aten, broadcast, call_with, each, leading, once, present
+
+LEAST_PADDED = 1024  # output channels
 
 
 def with_one_bias(shard: Shard, a: Arguments) -> Any:
     return call_with(shard, a, bias=once(shard, a.bias))
+
+
+def in_whole_lanes(shard: Shard, a: Arguments) -> Any:
+    """Matrix units take 16-bit rows in eights, so a vocabulary such as 50,257 gets a few rows of zeros.
+
+    The compiler would pad the result's gradient instead, once for each product, and copy the result too.
+    """
+    rows = a.weight.shape[0]
+    plain_bias = a.bias is None or a.bias.shape == (rows,)
+    if not (shard.compact and a.weight.dtype.itemsize == 2 and rows > LEAST_PADDED and rows % LANES and plain_bias):
+        return with_one_bias(shard, a)
+    extra, bias = -rows % LANES, once(shard, a.bias)
+    weight = torch.constant_pad_nd(a.weight, [0, 0, 0, extra])
+    (result,) = call_with(
+        shard, a, weight=weight, bias=None if bias is None else torch.constant_pad_nd(bias, [0, extra])
+    )
+    return result[..., :rows].clone(memory_format=torch.contiguous_format)
 
 
 @rule(aten.linear.default)
@@ -21,7 +43,7 @@ def linear(a: Arguments, shapes: Shapes) -> Rule | None:
     lead = leading(a.input.ndim - 1)
     bias = a.bias and broadcast(a.bias, shapes[0], [*lead, "channel"])
     operands = present((a.input, [*lead, "reduce"]), (a.weight, ["channel", "reduce"]), (a.bias, bias))
-    return Rule(operands, [[*lead, "channel"]], with_one_bias, flops=2 * math.prod(shapes[0]) * a.weight.shape[1])
+    return Rule(operands, [[*lead, "channel"]], in_whole_lanes, flops=2 * math.prod(shapes[0]) * a.weight.shape[1])
 
 
 @rule(aten.addmm.default, aten.baddbmm.default, aten.mm.default, aten.bmm.default, aten.matmul.default)
