@@ -224,7 +224,7 @@ def main(argv, stored, cases, measure, report, afterwards=None):
                 ]
                 for row, more in zip(new, pool.map(afterwards, new), strict=True):
                     row.update(more)
-                stored.write_text(json.dumps(results, indent=1) + "\n")
+                    stored.write_text(json.dumps(results, indent=1) + "\n")
     report(json.loads(stored.read_text()))
 
 

@@ -1,9 +1,14 @@
 """Gives buffers fixed offsets in an arena, so that those alive together do not overlap. It sees only numbers."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+TOLERATED_WASTE = 0.05  # of what is alive at once
+ALIKE = 1.1  # sizes within this ratio count as equal
 
 
 class Block(NamedTuple):
@@ -21,15 +26,31 @@ class Group(NamedTuple):
 
 
 def place(groups: Sequence[Group]) -> tuple[list[int], int]:
-    """Each group's offset, and the arena's size: the largest go first, each as low as it fits."""
+    """Each group's offset, and the arena's size: the largest go first, each as low as it fits.
+
+    A chain of nearly equal buffers needs two places in the order of time, but may take three in the order of size.
+    """
+    largest = [max(group.blocks, key=lambda block: (block.last > block.first, block.size_bytes)) for group in groups]
+    by_size = in_order(groups, [(-block.size_bytes, block.first - block.last) for block in largest])
+    if by_size[1] <= (1 + TOLERATED_WASTE) * most_alive_bytes(groups):
+        return by_size
+    top_bytes = max(1, *(block.size_bytes for block in largest))
+    grades = [int(math.log(top_bytes / max(block.size_bytes, 1), ALIKE)) for block in largest]
+    by_time = in_order(groups, [(grade, block.first) for grade, block in zip(grades, largest, strict=True)])
+    return min(by_size, by_time, key=lambda placed: placed[1])
+
+
+def most_alive_bytes(groups: Sequence[Group]) -> int:
+    blocks = [block for group in groups for block in group.blocks]
+    changes = sorted([(b.first, b.size_bytes) for b in blocks] + [(b.last + 1, -b.size_bytes) for b in blocks])
+    return max(itertools.accumulate(size_bytes for _, size_bytes in changes), default=0)
+
+
+def in_order(groups: Sequence[Group], turns: Sequence[tuple[int, int]]) -> tuple[list[int], int]:
     taken = np.zeros((4, sum(len(group.blocks) for group in groups)), np.int64)
     offsets, count, size_bytes = [0] * len(groups), 0, 0
 
-    def weight(index: int) -> tuple[int, int]:
-        largest = max(groups[index].blocks, key=lambda block: (block.last > block.first, block.size_bytes))
-        return -largest.size_bytes, largest.first - largest.last
-
-    for index in sorted(range(len(groups)), key=weight):
+    for index in sorted(range(len(groups)), key=turns.__getitem__):
         blocks, alignment = groups[index]
         starts, stops, firsts, lasts = taken[:, :count]
         barred = []  # open ranges of the group's offset

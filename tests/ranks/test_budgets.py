@@ -1,10 +1,11 @@
 """Memory budgets hold, and leave the result alone."""
 
+import copy
 import re
 
 import pytest
 import torch
-from same_as_ddp import assert_close, batch, loss_of, train_both, wrap
+from same_as_ddp import Lambda, assert_close, assert_same_gradients, batch, loss_of, train_both, wrap
 from small_models import residual_stack
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
@@ -108,3 +109,30 @@ def test_a_layer_never_overwrites_a_tensor_that_is_still_needed():
             return y.relu() * y.tanh(), (z + x).relu(), z.flatten()
 
     train_both(Reuses(), tolerance=1e-4)
+
+
+def test_adamws_scratch_comes_on_top_of_a_gpus_graphs():
+    def peak_bytes(optimizer):
+        x = torch.empty(2**16, 2048, device="meta")  # the activations outweigh the parameters
+        module = nn.Linear(2048, 2048, bias=False, device="meta")
+        return layerwise.find_plan(module, (x,), cluster="h100:1", optimizer=optimizer).peak_bytes
+
+    assert peak_bytes("adamw") - peak_bytes("sgd") == 3 * 2048 * 2048 * 4
+
+
+@pytest.mark.parametrize("options", [{"fuse": True}, {"memory_policy": "recompute_all"}], ids=str)
+def test_a_vocabulary_is_saved_once_in_16_bits(options):
+    def forward(m, tokens):
+        scores = m.head(m.table(tokens)).float()
+        return nn.functional.cross_entropy(scores.flatten(0, 1), tokens.roll(1, 1).flatten(), ignore_index=3)
+
+    torch.manual_seed(0)
+    plain = Lambda(forward, table=nn.Embedding(2051, 16), head=nn.Linear(16, 2051))
+    tokens = torch.arange(0, 108, 3).view(4, 9)
+    with torch.autocast("cpu"):
+        model = wrap(copy.deepcopy(plain), tokens, **options)
+        got, want = model(tokens), plain(tokens)
+    (got + want).backward()
+    assert_close(got, want, "loss", 1e-5)
+    assert_same_gradients(model, plain, 1e-2)
+    assert model.plan.saved["cast"] == "recompute"

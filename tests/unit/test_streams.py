@@ -135,3 +135,9 @@ def test_nothing_runs_ahead_of_its_turn_past_the_memory_limit():
     jobs = [job for b in range(4) for job in (Job(1.0, 0.1, set(), [b]), Job(1.0, 0.1, {2 * b}, [b]))]
     peaks = [schedule(jobs, 8, [100] * 4, set(), set(), limit).peak_bytes for limit in (100, 200, math.inf)]
     assert peaks == [100, 200, 400]
+
+
+def test_a_chain_of_nearly_equal_buffers_takes_two_places():
+    sizes = (1001, 1000, 1000, 1001)  # as a vocabulary's scores: padded, dense, their gradient, and that padded
+    _, size_bytes = place([Group([Block(0, size, step, step + 1)], 1) for step, size in enumerate(sizes)])
+    assert size_bytes == 2001
