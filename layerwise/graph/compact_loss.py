@@ -1,4 +1,4 @@
-"""Cross-entropy that saves one number a position for backward, beside the scores that were there anyway.
+"""Cross-entropy that saves two numbers a position for backward, beside the scores that were there anyway.
 
 torch's own saves a second tensor as large as the scores, which for a vocabulary is the largest of a step.
 """
