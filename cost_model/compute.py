@@ -20,6 +20,9 @@ ATTENTION_EFFICIENCY = 0.45  # of a matrix product's: its softmax and dropout ru
 # Matrix units run at half speed when a dim is this short, for 32-bit and for 16-bit operands.
 HALF_SPEED_LENGTH = {"cuda": {4: 24, 2: 48}, "cpu": {4: 12, 2: 12}}
 WINOGRAD_GAIN = 2.25  # F(2×2, 3×3) takes 16 products for 36
+# Unfused on a GPU, torch's channels-last kernels for these take this many times their launches and their traffic.
+# From DenseNet-121's layers at batch 64 in bf16, each timed alone on one H200.
+CHANNELS_LAST_SLOWDOWN = {"batch_norm": 2.5, "cat": 3.3, "max_pool2d": 5.0, "avg_pool2d": 12.5}
 EAGER_LAYER_SECONDS = (5e-5, 6e-5)  # Python and autograd around a layer's forward and backward, on the CPU
 
 
@@ -65,8 +68,8 @@ class Shape(NamedTuple):
 
 
 class ComputeModel:
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, device: Device, fused: bool) -> None:
+        self.device, self.fused = device, fused
         self.bytes_per_second = device.memory_bytes_per_second * (1 if device.measured else BANDWIDTH_EFFICIENCY)
         self.measured: dict[tuple[Hashable, Work], Times] = {}
         # Measured over estimated, by signature, for the splits that were not timed themselves.
@@ -152,11 +155,18 @@ class ComputeModel:
                 + (passes * read + private + sum(operands[i] for i in needs.trained)) / self.bytes_per_second
             )
             backward *= layer.op_name not in ("add", "cat", "clone", "contiguous")
+            slowdown = self._slowdown(layer)
+            forward, backward = slowdown * forward, slowdown * backward
         if not shape.batches and work.held > 1:  # the replicas' results are stacked
             forward, backward = (seconds + 2 * sum(results) / self.bytes_per_second for seconds in (forward, backward))
         if device.kind == "cpu":
             forward, backward = forward + EAGER_LAYER_SECONDS[0] * calls, backward + EAGER_LAYER_SECONDS[1] * calls
         return Times(forward, backward if needs.outputs else 0)
+
+    def _slowdown(self, layer: Layer) -> float:
+        if self.fused or self.device.kind != "cuda" or layer.results[0].order != (0, 2, 3, 1):
+            return 1
+        return CHANNELS_LAST_SLOWDOWN.get(layer.op_name, 1)
 
     def _flops_per_second(self, layer: Layer, work: Work, lengths: Mapping[str, int]) -> float:
         dtype = layer.autocast or layer.results[0].dtype

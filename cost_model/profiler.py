@@ -34,10 +34,8 @@ CYCLES_PER_CALL = 1_500_000  # the GPU waits while they are launched
 
 
 class Profiler:
-    def __init__(
-        self, device: torch.device, model: ComputeModel, compact: bool, track: Track, fused: bool = False
-    ) -> None:
-        self.device, self.model, self.compact, self.track, self.fused = device, model, compact, track, fused
+    def __init__(self, device: torch.device, model: ComputeModel, compact: bool, track: Track) -> None:
+        self.device, self.model, self.compact, self.track, self.fused = device, model, compact, track, model.fused
         self.tried: set[object] = set()
         name = (
             torch.cuda.get_device_name(device) if device.type == "cuda" else (platform.node(), torch.get_num_threads())
@@ -47,7 +45,7 @@ class Profiler:
             torch.backends.cudnn.allow_tf32,
             torch.backends.cuda.matmul.allow_tf32,
         )
-        self.path = cache_folder() / f"layers-{digest((name, torch.__version__, backends, compact, fused))}.json"
+        self.path = cache_folder() / f"layers-{digest((name, torch.__version__, backends, compact, self.fused))}.json"
         try:
             self.known = {key: Times(*map(float, times)) for key, times in json.loads(self.path.read_text()).items()}
         except (OSError, ValueError, TypeError, AttributeError):  # absent or damaged: measure again

@@ -95,8 +95,8 @@ def gathering_bytes(task: Task) -> float:
 
 
 class Timing:
-    def __init__(self, compute: ComputeModel, links: Links, fused: bool) -> None:
-        self.compute, self.links, self.fused, self.device = compute, links, fused, compute.device
+    def __init__(self, compute: ComputeModel, links: Links) -> None:
+        self.compute, self.links, self.fused, self.device = compute, links, compute.fused, compute.device
         self.tensor_seconds = self.device.kernel_seconds + EAGER_TENSOR_SECONDS * (self.device.kind == "cpu")
 
     def alone(self, task: Task) -> float:

@@ -38,10 +38,10 @@ class LanguageLoss(nn.Module):
         return self.model(tokens, labels=tokens, use_cache=False).loss
 
 
-def workload(name, batch):
-    """A model on the GPU, a batch, and the loss of the model's output."""
+def workload(name, batch, device="cuda"):
+    """A model, a batch, and the loss of the model's output."""
     torch.manual_seed(0)
-    with torch.device("cuda"):
+    with torch.device(device):
         if name == "gpt2":
             import transformers
 
@@ -260,8 +260,8 @@ def kernel_summary(measurements):
     }
 
 
-def preset():
-    return "h200:1" if "H200" in torch.cuda.get_device_name() else "h100:1"
+def preset(gpu=None):
+    return "h200:1" if "H200" in (gpu or torch.cuda.get_device_name()) else "h100:1"
 
 
 def table(header, rows):

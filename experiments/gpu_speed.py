@@ -4,6 +4,7 @@ python experiments/gpu_speed.py [MODEL ...] # measure, then write the table and 
 python experiments/gpu_speed.py --report    # only write them, from the stored figures
 """
 
+import faulthandler
 import itertools
 import multiprocessing
 import os
@@ -94,6 +95,8 @@ def measure(case):
     warnings.simplefilter("error", layerwise.FallbackWarning)
     if case["method"] == "unfused":
         return unfused(case)
+    if case["method"] == "second start":  # one that outlasts the first shows where it is, and ends
+        faulthandler.dump_traceback_later(case["first_seconds"], exit=True)
     result, compares = {}, case["method"] == "layerwise"
     if compares:
         peer = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
@@ -123,7 +126,8 @@ def measure(case):
 def second_start(row):
     if row["method"] != "layerwise":
         return {}
-    again = runs.in_process(__file__, {"model": row["model"], "batch": row["batch"], "method": "second start"})
+    case = {"model": row["model"], "batch": row["batch"], "method": "second start"}
+    again = runs.in_process(__file__, case | {"first_seconds": row["start_seconds"]})
     return {"second_start_seconds": again.get("start_seconds")}
 
 

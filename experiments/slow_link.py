@@ -5,6 +5,7 @@ Start it with torchrun on two hosts, or two network namespaces, with GLOO_SOCKET
 
 import os
 import statistics
+import tempfile
 import time
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from torch import nn
 
 import layerwise
 
-STEPS = 5
+WARM_STEPS, STEPS = 2, 5
 
 
 def convolutional():
@@ -35,27 +36,40 @@ def sent_bytes():
     return int(Path(f"/sys/class/net/{os.environ['GLOO_SOCKET_IFNAME']}/statistics/tx_bytes").read_text())
 
 
-def measure(make, **options):
+def prepare(make, **options):
+    """The plan, and a function that steps once and returns the seconds and this rank's bytes."""
     module, x = make()
     model = layerwise.parallelize(module, (x,), optimizer="momentum", **options)
-    optimizer, seconds, sent = torch.optim.SGD(model.parameters(), 1e-4, 0.9), [], []
-    for _ in range(STEPS + 2):
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4, 0.9)
+
+    def step():
         dist.barrier()
         start, before = time.perf_counter(), sent_bytes()
         model(x).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
         dist.barrier()
-        seconds.append(time.perf_counter() - start)
-        sent.append(sent_bytes() - before)
-    total = torch.tensor(float(statistics.median(sent[2:])))
+        return time.perf_counter() - start, sent_bytes() - before
+
+    return model.plan, step
+
+
+def measure(*cases):
+    """The cases take turns, so that a machine whose speed drifts slows them alike."""
+    rounds = [[step() for _, step in cases] for _ in range(WARM_STEPS + STEPS)][WARM_STEPS:]
+    return [summary(plan, steps) for (plan, _), *steps in zip(cases, *rounds, strict=True)]
+
+
+def summary(plan, steps):
+    seconds, sent = zip(*steps, strict=True)
+    total = torch.tensor(float(statistics.median(sent)))
     dist.all_reduce(total)
-    median, plan = statistics.median(seconds[2:]), model.plan
+    median = statistics.median(seconds)
     return {
         "measured": median,
         "predicted": plan.step_seconds,
         "time_error": plan.step_seconds / median - 1,
-        "noise": (max(seconds[2:]) - min(seconds[2:])) / 2 / median,
+        "noise": (max(seconds) - min(seconds)) / 2 / median,
         "bytes_error": plan.bytes_sent / total.item() - 1,
         "fragments": plan.fragments,
     }
@@ -77,10 +91,10 @@ def rows_of(results):
 def main():
     dist.init_process_group("gloo")
     names = ["data", "sharded", "model", "owt", "auto", *(f"random:{seed}" for seed in range(20))]
-    plans = {name: measure(convolutional, strategy=name) for name in names}
+    plans = {name: measure(prepare(convolutional, strategy=name))[0] for name in names}
     pairs = {"*.0": {"channel": 2}, "*.1": {"channel": 2}, "*.2": {"reduce": 2}}
-    pipelines = {str(count): measure(perceptron, pin=pairs, fragments=count) for count in (1, 2, 3, 4, 8)}
-    chosen = measure(perceptron, pin=pairs)
+    *fixed, chosen = measure(*(prepare(perceptron, pin=pairs, fragments=count) for count in (1, 2, 3, 4, 8, None)))
+    pipelines = {str(result["fragments"]): result for result in fixed}
     pipelines[f"chosen: {chosen['fragments']}"] = chosen
     if dist.get_rank() == 0:
         frame = pd.DataFrame(plans).T
@@ -93,7 +107,8 @@ def main():
             "are within 10% plus the noise. The rank correlation over the random plans is "
             f"{np.corrcoef(random['measured'].rank(), random['predicted'].rank())[0, 1]:.2f}.",
             table(["Strategy", *header], rows_of(plans)),
-            "## Fragments\n\nThree column-then-row pairs of linear layers, batch 1,024. The chosen count is "
+            "## Fragments\n\nThree column-then-row pairs of linear layers, batch 1,024, with the counts taking "
+            "turns. The chosen count is "
             f"{pipelines['1']['measured'] / chosen['measured']:.2f}× as fast as one fragment.",
             table(["Fragments", *header], rows_of(pipelines)),
         ]
@@ -103,4 +118,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as os.environ["LAYERWISE_CACHE"]:  # an earlier run's machine had another speed
+        main()

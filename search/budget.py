@@ -39,7 +39,7 @@ class Fitter:
     def __init__(self, simulator: Simulator, budget: Budget) -> None:
         self.simulator, self.budget, timing = simulator, budget, simulator.timing
         # Every rank places the copies for itself, so it goes by estimates, which are the same everywhere.
-        self.estimates = Timing(ComputeModel(timing.device), timing.links, timing.fused)
+        self.estimates = Timing(ComputeModel(timing.device, timing.fused), timing.links)
 
     def finish(self, plain: Program, chosen: Mapping[str, Fate], tight: bool) -> Fitted:
         program, fused = replace(plain), self.estimates.fused

@@ -61,7 +61,7 @@ class Candidate:
 
 
 def simulator_for(cluster: Cluster, mesh: Mesh, fused: bool, optimizer: str) -> Simulator:
-    return Simulator(Timing(ComputeModel(cluster.device), Links(cluster, mesh), fused), optimizer)
+    return Simulator(Timing(ComputeModel(cluster.device, fused), Links(cluster, mesh)), optimizer)
 
 
 class Planner:
@@ -107,7 +107,7 @@ class Planner:
 
     def measure(self, device: torch.device, track: Track) -> None:
         """Times every layer under data parallelism, then under each split that the search goes on to want."""
-        profiler = Profiler(device, self.simulator.timing.compute, self.graph.compact, track, bool(self.options.fuse))
+        profiler = Profiler(device, self.simulator.timing.compute, self.graph.compact, track)
         solutions = [self._baseline("data")]
         for round in range(TIMING_ROUNDS + 1):
             steps = (step for s in solutions for step in place(self.graph, self.space.choices(s.picks)))

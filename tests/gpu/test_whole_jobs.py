@@ -39,25 +39,38 @@ finally:
 """
 
 
-@pytest.mark.parametrize("ending", ["", "destroy", "interrupt", "interrupt destroy"])
-def test_a_job_ends_with_its_graphs_alive(tmp_path, ending):
-    (tmp_path / "loop.py").write_text(LOOP)
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", tmp_path / "loop.py"]
+def ends_cleanly(folder, words, cue, interrupt):
+    """Runs two ranks until they print `cue` and then end. Returns their status, later output and errors."""
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", *words]
     with (
-        (tmp_path / "errors").open("w") as errors,
-        subprocess.Popen([*launch, *ending.split()], bufsize=0, stdout=subprocess.PIPE, stderr=errors) as job,
+        (folder / "errors").open("w") as errors,
+        subprocess.Popen(launch, bufsize=0, stdout=subprocess.PIPE, stderr=errors) as job,
     ):
         try:
-            assert job.stdout.readline() == b"replaying\n"
-            if "interrupt" in ending:
+            assert any(line.startswith(cue) for line in job.stdout), (folder / "errors").read_text()
+            if interrupt:
                 job.send_signal(signal.SIGINT)
             output = job.communicate(timeout=90)[0]
         finally:
             job.terminate()
-    log = (tmp_path / "errors").read_text()
-    assert output.count(b"ended") == 2, log
-    assert "KeyboardInterrupt" in log if "interrupt" in ending else job.returncode == 0, log
+    log = (folder / "errors").read_text()
     assert not re.search(r"SIGKILL|Timeout \(|terminate called|Segmentation", log), log
+    return job.returncode, output, log
+
+
+@pytest.mark.parametrize("ending", ["", "destroy", "interrupt", "interrupt destroy"])
+def test_a_job_ends_with_its_graphs_alive(tmp_path, ending):
+    (tmp_path / "loop.py").write_text(LOOP)
+    words = tmp_path / "loop.py", *ending.split()
+    status, output, log = ends_cleanly(tmp_path, words, b"replaying", "interrupt" in ending)
+    assert output.count(b"ended") == 2, log
+    assert "KeyboardInterrupt" in log if "interrupt" in ending else status == 0, log
+
+
+def test_ctrl_c_ends_the_train_command(tmp_path):
+    words = "-m", "layerwise", "train", "--epochs=10000", "--strategy=owt", "--no-fuse", "--streams=2"
+    status, output, log = ends_cleanly(tmp_path, words, b"epoch 1/", interrupt=True)
+    assert status != 0 and b"Test accuracy" not in output, log
 
 
 def under_a_budget(strategy):

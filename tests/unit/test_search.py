@@ -47,6 +47,20 @@ def test_auto_finds_data_parallelism():
     assert plan.step_seconds == plan.baselines["data"]["step_seconds"]
 
 
+@pytest.mark.parametrize(
+    ("cluster", "fuse", "slower"), [("h100:1", False, True), ("h100:1", True, False), ("cpu:1", False, False)]
+)
+def test_channels_last_pooling_costs_more_only_in_a_gpus_library(cluster, fuse, slower):
+    def pooling_seconds(memory_format):
+        model, (x,) = convnet()
+        args = (x.contiguous(memory_format=memory_format),)
+        plan = find_plan(model.to(memory_format=memory_format), args, cluster=cluster, fuse=fuse)
+        return next(layer["forward_seconds"] for layer in plan.layers if layer["op"] == "max_pool2d")
+
+    ratio = pooling_seconds(torch.channels_last) / pooling_seconds(torch.contiguous_format)
+    assert ratio > 2 if slower else ratio == pytest.approx(1, rel=0.05)
+
+
 def test_auto_repeats_a_small_layer_rather_than_split_it():
     plan = find_plan(*mlp([16, 16, 16], 2), cluster="workstation:4", replicas=1)
     assert all(split == {} for split in splits(plan).values())
