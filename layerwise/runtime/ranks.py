@@ -7,6 +7,7 @@ import inspect
 import math
 import os
 import sys
+import time
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -26,6 +27,7 @@ from layerwise.runtime.world import World
 __all__ = ["Ranks", "World", "abandon", "join", "on_shutdown", "world"]
 
 _FAILED_EXIT_SECONDS = 20
+_SETTLE_SECONDS = 0.1
 
 _world: World | None = None
 _created: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()  # default groups that `join` made
@@ -152,6 +154,9 @@ def _leave(pid: int) -> None:
     _run_callbacks()
     if dist.is_initialized() and dist.group.WORLD in _created:
         dist.destroy_process_group()
+    if _world is not None and _world.group is not None:
+        # gloo's threads need the GIL to drop their last tensors. One that asks for it later aborts the process.
+        time.sleep(_SETTLE_SECONDS)
     _world = None
 
 

@@ -142,3 +142,28 @@ def test_the_job_ends(tmp_path, ending):
     for pid in pids:
         with pytest.raises(ProcessLookupError):
             os.kill(pid, 0)
+
+
+LATE_THREADS = """
+import os, sys
+import torch
+import torch.distributed as dist
+from layerwise.runtime.ranks import world
+
+for _ in range(10):
+    if not os.fork():
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        world()
+        for thread in {*map(int, os.listdir("/proc/self/task"))} - {os.getpid()}:
+            os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+        dist.all_reduce(torch.ones(4), async_op=True)
+        sys.exit()
+    assert os.wait()[1] == 0
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
+def test_gloos_threads_do_not_abort_a_script_that_leaves_its_group_open():
+    done = subprocess.run([sys.executable, "-c", LATE_THREADS], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
