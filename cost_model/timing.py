@@ -5,6 +5,7 @@ from collections import Counter
 
 from layerwise.cost_model.compute import ComputeModel, work_of
 from layerwise.cost_model.links import KINDS, Links, mask_of
+from layerwise.graph.blocked_stem import LANES
 from layerwise.graph.ir import Layer
 from layerwise.graph.rules.common import per_dim
 from layerwise.program.tasks import (
@@ -81,7 +82,7 @@ def is_awkward(layer: Layer) -> bool:
     """Whether it is a 16-bit matrix product whose sizes get padded to eights."""
     sizes = (layer.rule.sizes.get(factor, 0) for factor in ("channel", "reduce"))
     product = bool(layer.rule.flops) and not layer.is_convolution
-    return product and layer.results[0].dtype.itemsize == 2 and any(size % 8 for size in sizes)
+    return product and layer.results[0].dtype.itemsize == 2 and any(size % LANES for size in sizes)
 
 
 def gathering_bytes(task: Task) -> float:

@@ -39,15 +39,15 @@ finally:
 """
 
 
-def ends_cleanly(folder, words, cue, interrupt):
-    """Runs two ranks until they print `cue` and then end. Returns their status, later output and errors."""
+def ends_cleanly(folder, words, started, interrupt):
+    """Runs two ranks until `started(stdout)` and then to their end. Returns their status, later output and errors."""
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", *words]
     with (
         (folder / "errors").open("w") as errors,
         subprocess.Popen(launch, bufsize=0, stdout=subprocess.PIPE, stderr=errors) as job,
     ):
         try:
-            assert any(line.startswith(cue) for line in job.stdout), (folder / "errors").read_text()
+            assert started(job.stdout), (folder / "errors").read_text()
             if interrupt:
                 job.send_signal(signal.SIGINT)
             output = job.communicate(timeout=90)[0]
@@ -61,15 +61,15 @@ def ends_cleanly(folder, words, cue, interrupt):
 @pytest.mark.parametrize("ending", ["", "destroy", "interrupt", "interrupt destroy"])
 def test_a_job_ends_with_its_graphs_alive(tmp_path, ending):
     (tmp_path / "loop.py").write_text(LOOP)
-    words = tmp_path / "loop.py", *ending.split()
-    status, output, log = ends_cleanly(tmp_path, words, b"replaying", "interrupt" in ending)
+    words, interrupt = (tmp_path / "loop.py", *ending.split()), "interrupt" in ending
+    status, output, log = ends_cleanly(tmp_path, words, lambda out: out.readline() == b"replaying\n", interrupt)
     assert output.count(b"ended") == 2, log
-    assert "KeyboardInterrupt" in log if "interrupt" in ending else status == 0, log
+    assert "KeyboardInterrupt" in log if interrupt else status == 0, log
 
 
 def test_ctrl_c_ends_the_train_command(tmp_path):
     words = "-m", "layerwise", "train", "--epochs=10000", "--strategy=owt", "--no-fuse", "--streams=2"
-    status, output, log = ends_cleanly(tmp_path, words, b"epoch 1/", interrupt=True)
+    status, output, log = ends_cleanly(tmp_path, words, lambda out: any(b"epoch 1/" in line for line in out), True)
     assert status != 0 and b"Test accuracy" not in output, log
 
 
