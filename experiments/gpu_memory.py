@@ -84,8 +84,6 @@ def measure(case):
     if options is not None:
         result |= {"placed": model.measurements()["placed"]}
         model.release_graphs()
-    if case["method"] == "no budget":
-        result |= runs.forecasts(model, x, context)
     return result
 
 
@@ -121,7 +119,6 @@ def report(stored):
         lines.append([*name, f"{row['peak_bytes'] >> 20:,}", step, *figures])
     header = ["Model, batch", "Method", "Peak MiB", "Step ms", "Predicted peak", "Predicted time"]
     caption = f"{stored['gpu']}, torch {stored['torch']}. The peak is all that torch reserves."
-    caption += f" {stored['note']}" if "note" in stored else ""
     text = f"{caption}\n\n{runs.table(header, lines)}\n"
     STORED.with_suffix(".md").write_text(text)
     print(text)

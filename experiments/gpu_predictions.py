@@ -14,7 +14,7 @@ import layerwise
 
 MODELS = [
     ("alexnet", 512), ("vgg16", 128), ("resnet18", 256), ("resnet50", 256), ("resnet50", 32), ("googlenet", 256),
-    ("mobilenet_v2", 256), ("convnext_tiny", 128), ("vit_b_16", 64), ("gpt2", 8),
+    ("mobilenet_v2", 256), ("convnext_tiny", 128), ("vit_b_16", 64), ("gpt2", 8), ("inception_v3", 32),
 ]  # fmt: skip
 MOST_BYTES = 14 * 2**30  # of any of them
 STORED = runs.RESULTS / "gpu_predictions.json"
@@ -33,7 +33,9 @@ def measure(case):
     result = runs.forecasts(model, x, runs.bf16)
     model.retune()  # it was tuned while other processes used the GPU
     result |= runs.time_and_peak(step) | runs.kernel_summary(model.measurements())
-    return result | {"replay_seconds": model.measurements()["measured_seconds"]}
+    result |= {"streams": model.measurements()["streams"], "replay_seconds": model.measurements()["measured_seconds"]}
+    model.release_graphs(streams=1)  # the peak that a plan predicts is that of one stream
+    return result | {"one_stream": runs.time_and_peak(step, 0.3)}
 
 
 def report(stored):
@@ -41,13 +43,15 @@ def report(stored):
     for row in stored["rows"]:
         name = f"{row['model']}, {row['batch']}"
         if "error" in row:
-            rows.append([name, f"failed: {row['error'][:90]}", "", "", "", ""])
+            rows.append([name, f"failed: {row['error'][:90]}", "", "", "", "", ""])
             continue
         timed, estimated = (row[key] / row["seconds"] - 1 for key in ("predicted_seconds", "estimated_seconds"))
-        peak = f"{row['peak_bytes'] >> 20:,}", f"{row['predicted_bytes'] / row['peak_bytes'] - 1:+.1%}"
+        peaks = (f"{row['predicted_bytes'] / seen['peak_bytes'] - 1:+.1%}" for seen in (row, row["one_stream"]))
+        peak = f"{row['peak_bytes'] >> 20:,}", *peaks
         rows.append([name, f"{row['seconds'] * 1e3:.2f}", f"{timed:+.1%}", f"{estimated:+.1%}", *peak])
         errors.append(abs(timed))
-    header = ["Model, batch", "Step ms", "Error, layers timed", "Error, preset alone", "Peak MiB", "Error in peak"]
+    header = ["Model, batch", "Step ms", "Error, layers timed", "Error, preset alone", "Peak MiB"]
+    header += ["Error in peak", "The same, on one stream"]
     text = [f"{stored['gpu']}, torch {stored['torch']}.", runs.table(header, rows)]
     if errors:
         text.append(f"With layers timed: {statistics.median(errors):.1%} at the median, {max(errors):.1%} at worst.")

@@ -231,8 +231,7 @@ def main(argv, stored, cases, measure, report, afterwards=None):
 def forecasts(model, x, precision):
     """The step as a dry run predicts it, with the layers timed on this GPU and from the preset alone."""
     options = {name: model.plan.options[name] for name in ("optimizer", "fuse", "fragments")}
-    with tempfile.TemporaryDirectory() as folder, precision():
-        os.environ["LAYERWISE_CACHE"] = folder
+    with precision():
         plan = layerwise.find_plan(model.module, (x,), cluster=preset(), measure=True, **options)
     by_op = Counter()
     for layer in plan.layers:
@@ -241,7 +240,7 @@ def forecasts(model, x, precision):
         "predicted_seconds": plan.step_seconds,
         "estimated_seconds": model.plan.step_seconds,
         "predicted_bytes": plan.peak_bytes,
-        "predicted_by_op": {op: round(seconds, 6) for op, seconds in by_op.most_common(6)},
+        "predicted_by_op": {op: round(seconds, 6) for op, seconds in by_op.most_common(10)},
         "predicted_by_streams": plan.forecast["stream_seconds"],
     }
 

@@ -22,7 +22,7 @@ import layerwise
 SMALL = [("alexnet", 128), ("resnet50", 32), ("googlenet", 32), ("inception_v3", 32), ("inception_v3", 8)]
 LARGE = [("resnet50", 256), ("gpt2", 8)]
 FRAGMENTS = [("alexnet", 128, 2), ("alexnet", 128, 4)]
-ROUNDS, ROUND_SECONDS = 9, 0.12
+ROUNDS, ROUND_SECONDS, SWEEPS = 9, 0.12, 3
 CURVES = [
     ("scheduled_seconds", "graphs, predicted", "o--"),
     ("replay_seconds", "graphs, measured", "o-"),
@@ -91,6 +91,16 @@ def beside(peer, step):
     return {"seconds": own_seconds, "compile": theirs | {"seconds": their_seconds}, "rounds": rounds}
 
 
+def sweep(model, step, counts):
+    """The counts take turns, and each keeps its best, since a slow spell of the host only adds time."""
+    turns = {count: [] for count in counts}
+    for count in counts * SWEEPS:
+        model.release_graphs(streams=count)
+        step()
+        turns[count].append(runs.median_seconds(step, ROUND_SECONDS, 3))
+    return {count: min(seconds) for count, seconds in turns.items()}
+
+
 def measure(case):
     warnings.simplefilter("error", layerwise.FallbackWarning)
     if case["method"] == "unfused":
@@ -112,15 +122,13 @@ def measure(case):
     model.retune()  # it was tuned while other processes used the GPU
     result |= figures(model, x, step, loss) | (beside(peer, step) if compares else {})
     seen = model.measurements()
-    result |= runs.forecasts(model, x, runs.bf16) | runs.kernel_summary(seen)
+    if any(name == case["model"] for name, *_ in FRAGMENTS):  # for the plot
+        result |= runs.forecasts(model, x, runs.bf16)
+    result |= runs.kernel_summary(seen)
     result |= {"streams": seen["streams"], "fragments": model.plan.fragments}
     result |= {"scheduled_seconds": seen["predicted_seconds"], "replay_seconds": seen["measured_seconds"]}
-    result |= {"graph_bytes": seen["pool_bytes"], "sweep_seconds": {}}
-    for count in seen["predicted_seconds"] if compares else ():
-        model.release_graphs(streams=count)
-        step()
-        result["sweep_seconds"][count] = runs.median_seconds(step, 0.3)
-    return result
+    counts = list(seen["predicted_seconds"]) * compares
+    return result | {"graph_bytes": seen["pool_bytes"], "sweep_seconds": sweep(model, step, counts)}
 
 
 def second_start(row):

@@ -24,7 +24,7 @@ from layerwise.runtime.tape import Buffer, NotReplayableError, Recorder, Tape, V
 
 STREAM_COUNTS = (1, 2, 3, 4, 6, 8)
 ROOM_FOR_STREAMS = 0.5  # of the peak: what must be to spare for several stream counts to be tried
-STREAMS_MEMORY = 0.25  # of the peak: what they may add, unless the user's budget allows more
+STREAMS_MEMORY = 0.35  # of the peak: what they may add, unless the user's budget allows more
 MEMORY_PRICE = 0.15  # without a budget, each share of the peak that they add must save this share of the time
 TRIALS = 5  # replays of each count
 WORTHWHILE = 0.99  # more streams take more memory, so they must save this much

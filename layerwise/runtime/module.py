@@ -55,6 +55,7 @@ class ParallelModule(nn.Module):
         self._job = Job(
             ranks,
             Links.of(ranks),
+            any(isinstance(parameter, SplitTensor) for parameter in module.parameters()),
             plan.fuse,
             plan.streams,
             plan.memory_bytes,
@@ -113,7 +114,10 @@ class ParallelModule(nn.Module):
         graphed = next((g for runner in self.programs()[-1:] for g in runner.graphed.values()), None)
         if graphed is None:
             return {}
-        kernels = [(k.name, k.seconds) for k in graphed.tape.forward + graphed.tape.backward]
+        jobs = itertools.chain(*graphed.timetable.jobs)
+        kernels = [
+            (k.name, job.seconds) for k, job in zip(graphed.tape.forward + graphed.tape.backward, jobs, strict=True)
+        ]
         by_count = {
             name: dict(getattr(graphed, name)) for name in ("predicted_seconds", "measured_seconds", "pool_bytes")
         }

@@ -65,12 +65,11 @@ class Programs:
         self.module, self.job, self.builder, self.compact = module, job, builder, compact
         self.entries: OrderedDict[Hashable, Entry] = OrderedDict()
         self.calls = self.builds = self.optimised = 0
-        self._split = any(isinstance(parameter, SplitTensor) for parameter in module.parameters())
         self._trained = Hashed(())
         self._look()
 
     def _look(self) -> None:
-        for name, parameter in self.module.named_parameters() if self._split else ():
+        for name, parameter in self.module.named_parameters() if self.job.splits else ():
             if not isinstance(parameter, SplitTensor):
                 raise LayerwiseError(
                     f"Parameter '{name}' was added or replaced after `parallelize`. Change the model before, or copy "

@@ -36,6 +36,7 @@ class Job:
 
     ranks: Ranks
     links: Links
+    splits: bool  # the parameters are split tensors
     fuse: bool
     streams: int | None
     memory_bytes: int
@@ -57,7 +58,6 @@ class Runner:
         self.calls = 0
         named: dict[str, Tensor] = {**dict(module.named_parameters()), **dict(module.named_buffers())}
         self.state = {value: named[value.name] for value in (*graph.parameters, *graph.buffers)}
-        self.splits = any(type(tensor) is SplitTensor for tensor in self.state.values())
         self.trained = list(program.gradients)
         self.parameters = {value: self.state[value] for value in self.trained if value.kind == "parameter"}
         job.direct.watch(module.parameters())
@@ -86,7 +86,7 @@ class Runner:
         inputs = self.program.graph.inputs
         strays = [value.data.to(self.executor.device) for value in inputs[len(tensors) :] if value.data is not None]
         whole = {**dict(zip(inputs, (*tensors, *strays), strict=True)), **self.state}
-        if not self.splits and SplitTensor not in map(type, tensors):
+        if not self.job.splits and SplitTensor not in map(type, tensors):
             return whole, whole
         return whole, {value: local(tensor) for value, tensor in whole.items()}
 
@@ -94,7 +94,7 @@ class Runner:
         if not self.optimised or self.executor.device.type != "cuda" or self.recordings > MOST_RECORDINGS:
             return False
         graphed = self.graphed.get(self._mode(sync))
-        shards = map(local, self.state.values()) if self.splits else self.state.values()
+        shards = map(local, self.state.values()) if self.job.splits else self.state.values()
         return graphed is None or graphed.addresses != list(map(Tensor.data_ptr, shards))
 
     def _mode(self, sync: bool) -> tuple[bool, bool]:
@@ -179,7 +179,7 @@ class Runner:
         if not sync:
             unsynced.note(program, parameters)
         means: Iterable[Tensor | None] = found
-        if self.splits or not all_reached:
+        if self.job.splits or not all_reached:
             pairs = zip(self.trained, found, strict=True)
             means = (wrap_like(parameters[v], g) if v in parameters else g if v in reached else None for v, g in pairs)
         return self.job.direct.hand_over(map(self.state.get, self.trained), means)

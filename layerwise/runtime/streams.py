@@ -34,12 +34,13 @@ def own_buffers(views: list[View]) -> list[Buffer]:
     return list(dict.fromkeys(view.buffer for view in views if view.buffer.storage is None))
 
 
-def fill(kernel: Kernel, rates: Rates) -> float:
-    """The share of the GPU's bandwidth or arithmetic that the kernel keeps busy."""
+def seconds_and_fill(kernel: Kernel, rates: Rates) -> tuple[float, float]:
+    """The kernel's time alone, and the share of the GPU's bandwidth or arithmetic that it keeps busy."""
     moved = sum(min(math.prod(v.shape) * v.dtype.itemsize, v.buffer.size_bytes) for v in kernel.views)
-    floor = max(moved / rates.bytes_per_second, kernel.flops / rates.flops_per_second)
-    lasts = kernel.seconds / (kernel.seconds + RAMP_SECONDS)
-    return min(1.0, max(LEAST_FILL, floor / ROOFLINE_REACHED / max(kernel.seconds, 1e-9), lasts))
+    busy = max(moved / rates.bytes_per_second, kernel.flops / rates.flops_per_second) / ROOFLINE_REACHED
+    # A pause of the host can outlast the whole step, so an estimate serves where the timing may hold one.
+    seconds = max(kernel.seconds - kernel.late_seconds, min(kernel.seconds, busy + RAMP_SECONDS))
+    return seconds, min(1.0, max(LEAST_FILL, busy / max(seconds, 1e-9), seconds / (seconds + RAMP_SECONDS)))
 
 
 class Timetable:
@@ -59,9 +60,8 @@ class Timetable:
 
     def _job(self, kernel: Kernel, after: set[int], rates: Rates) -> Job:
         buffers = [self.number[buffer] for buffer in own_buffers(kernel.views)]
-        return Job(
-            kernel.seconds, fill(kernel, rates), after, buffers, kernel.lane, kernel.is_matmul, kernel.name == "fence"
-        )
+        seconds, fill = seconds_and_fill(kernel, rates)
+        return Job(seconds, fill, after, buffers, kernel.lane, kernel.is_matmul, kernel.name == "fence")
 
     def phases(self, streams: int, limit_bytes: float | None = None) -> list[Phase]:
         tape = self.tape

@@ -1,6 +1,7 @@
 """Records one run of a program as the kernels that it launches, with the memory that each reads and writes."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -87,6 +88,7 @@ class Kernel:
     random: bool = False
     flops: float = 0
     seconds: float = 0
+    late_seconds: float = 0  # the most of `seconds` in which the GPU may have waited for the host
     allocated_bytes: int = 0  # by `run` itself: its results, and any workspace
     offsets: dict[Buffer, int] = field(default_factory=dict)  # of its results, seen within what it allocates
 
@@ -224,7 +226,7 @@ class Recorder(_torch.TorchDispatchMode, Lanes):
         if self.device.type != "cuda":
             return launch()
         start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        mode, allocated = torch.cuda.get_sync_debug_mode(), self._allocated_bytes()
+        mode, allocated, began = torch.cuda.get_sync_debug_mode(), self._allocated_bytes(), time.perf_counter()
         try:
             _torch.set_sync_debug_mode(mode if may_wait else REFUSE_WAITING)
             _torch.cuda_sleep(self._head_start_cycles)
@@ -240,7 +242,8 @@ class Recorder(_torch.TorchDispatchMode, Lanes):
             stop.record()
         finally:
             _torch.set_sync_debug_mode(mode)
-        wanted = self._head_start_cycles * (2 if start.query() else 0.99)  # the GPU may have waited for this host
+        kernel.late_seconds = (time.perf_counter() - began) * start.query()
+        wanted = self._head_start_cycles * (2 if kernel.late_seconds else 0.99)
         self._head_start_cycles = int(min(max(wanted, HEAD_START_CYCLES), MOST_HEAD_START_CYCLES))
         kernel.allocated_bytes = self._allocated_bytes() - allocated
         self._events.append((kernel, start, stop))

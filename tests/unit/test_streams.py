@@ -14,7 +14,7 @@ from layerwise.runtime import launcher, streams
 from layerwise.runtime.graphs import Graphed, Pool
 from layerwise.runtime.placement import Block, Group, place
 from layerwise.runtime.schedule import Job, schedule
-from layerwise.runtime.tape import Buffer, View, dependencies, play
+from layerwise.runtime.tape import Buffer, Kernel, View, dependencies, play
 
 
 @pytest.fixture(scope="module")
@@ -141,3 +141,16 @@ def test_a_chain_of_nearly_equal_buffers_takes_two_places():
     sizes = (1001, 1000, 1000, 1001)  # as a vocabulary's scores: padded, dense, their gradient, and that padded
     _, size_bytes = place([Group([Block(0, size, step, step + 1)], 1) for step, size in enumerate(sizes)])
     assert size_bytes == 2001
+
+
+def test_a_pause_of_the_host_does_not_count_as_a_kernels_time():
+    rates, view = streams.Rates(1e12, 1e9), View(Buffer(7000, torch.device("cpu")), 0, (7000,), (1,), torch.uint8)
+
+    def seconds(timed, late):
+        kernel = Kernel("copy", print, None, [], [view], seconds=timed, late_seconds=late)
+        return streams.seconds_and_fill(kernel, rates)[0]
+
+    assert seconds(0.02, late=0) == 0.02
+    assert seconds(0.02, late=0.005) == pytest.approx(0.015)
+    assert seconds(0.02, late=0.021) == pytest.approx(1e-5 + streams.RAMP_SECONDS)
+    assert seconds(2e-6, late=0.021) == 2e-6
