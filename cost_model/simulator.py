@@ -8,7 +8,18 @@ from numpy.typing import NDArray
 
 from layerwise.cost_model.links import mask_of
 from layerwise.cost_model.timing import Timing, is_view
-from layerwise.program.tasks import Backward, Collective, Compute, Offload, Prefetch, Program, Slot, Task
+from layerwise.program.tasks import (
+    BOUNDARIES,
+    Backward,
+    Collective,
+    Compute,
+    Convert,
+    Offload,
+    Prefetch,
+    Program,
+    Slot,
+    Task,
+)
 from layerwise.runtime.launcher import PAGE_BYTES, SMALL_BYTES
 from layerwise.runtime.schedule import Job, schedule
 from layerwise.runtime.streams import LEAST_FILL, RAMP_SECONDS
@@ -125,6 +136,8 @@ class Simulator:
             + cluster.device.kernel_seconds * len(program.gradients) * (0.1 if on_gpu else 3),
         )
         fixed, memory = self.memory(program, absent)
+        if self.timing.fused:
+            memory = with_late_widening(program, absent, memory)
         peak = max(int(memory.max(initial=fixed)), fixed + trained * (1 + self.optimizer.scratch))
         host = sum(task.writes[0].size_bytes for task in program.forward if isinstance(task, Offload))
         totals = int(sent * cluster.ranks), int(network * cluster.ranks)
@@ -200,6 +213,27 @@ def windows(jobs: list[Job]) -> list[list[Job]]:
         [Job(j.seconds, j.fill, {i - start for i in j.after if i >= start}) for j in jobs[start : start + WINDOW]]
         for start in range(0, len(jobs), WINDOW)
     ]
+
+
+def with_late_widening(program: Program, absent: set[Slot], memory: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The compiler puts off casting a 16-bit gradient up for as long as that would raise its region's peak.
+
+    That is counted in the last region, where no collective is waiting for the gradient.
+    """
+    tasks, gradients, lowered = program.tasks, set(program.gradients.values()), memory.copy()
+    start = max([len(program.forward), *(i + 1 for i, task in enumerate(tasks) if isinstance(task, BOUNDARIES))])
+    owed_bytes = peak_bytes = 0
+    for index, task in enumerate(tasks[start:-1], start):
+        narrow_bytes = wide_bytes = 0
+        if isinstance(task, Convert) and task.writes[0] in gradients and task.reads[0].base not in absent:
+            narrow_bytes, wide_bytes = task.reads[0].size_bytes, task.writes[0].size_bytes
+        if memory[index] <= peak_bytes:
+            owed_bytes = 0
+        else:
+            lowered[index] -= owed_bytes + wide_bytes * (narrow_bytes < wide_bytes)
+            owed_bytes += max(wide_bytes - narrow_bytes, 0)
+        peak_bytes = max(peak_bytes, lowered[index])
+    return lowered
 
 
 def workspace_bytes(task: Task) -> int:

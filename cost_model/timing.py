@@ -3,6 +3,8 @@
 import math
 from collections import Counter
 
+import numpy as np
+
 from layerwise.cost_model.compute import ComputeModel, work_of
 from layerwise.cost_model.links import KINDS, Links, mask_of
 from layerwise.graph.blocked_stem import LANES
@@ -23,10 +25,11 @@ from layerwise.program.tasks import (
     Task,
 )  # fmt: skip
 
-FUSED_BANDWIDTH = 0.8  # of a plain copy's, for generated kernels
+# The share of a plain copy's rate that generated kernels reach, by that rate: the cores limit them on faster memory.
+FUSED_SHARES = {"cuda": ((2.85e12, 4.08e12), (0.9, 0.78)), "cpu": ((0.0,), (0.8,))}  # from an H100 and an H200
 FUSED_LAUNCH = {"cuda": 1.35, "cpu": 1.0}  # times the least time of a kernel
 MOST_REPEATED_READS = 2  # large tensors, for the compiler to compute a value again in each kernel that uses it
-GATHER_PASSES = 6  # what each further window over an element costs max-pooling's backward, in passes over its input
+OVERLAP_PASSES = 0.8  # what each further window over an element costs pooling each way, in passes over its input
 FRESH_WRITES = {"cuda": 1.0, "cpu": 2.5}  # a CPU's new tensor is not in its caches, and may take page faults
 MAPPED_BYTES = 32 * 2**20  # glibc maps a block this large anew every time, so that every page faults
 EAGER_TENSOR_SECONDS = 1.5e-5  # Python around each tensor that is packed, unpacked or converted, on the CPU
@@ -56,6 +59,7 @@ def unwritten(program: Program) -> set[Slot]:
     made: dict[Slot, int] = {}
     readers: Counter[Slot] = Counter()
     cheap: dict[Slot, Task] = {}
+    gathered: set[Slot] = set()
     needed = {slot.base for slot in (*program.outputs, *program.gradients.values())}
     first_backward = program.backward[:1]
     for task in program.tasks:
@@ -66,6 +70,14 @@ def unwritten(program: Program) -> set[Slot]:
             readers[slot] += 1
             if made.get(slot) != region or not fuses(task):
                 needed.add(slot)
+        # Where pooling's windows overlap, its input is stored, and so is its gradient before a second pass over it.
+        costly, overlaps = gathered.intersection(slot.base for slot in task.reads), overlap_bytes(task)
+        if overlaps and not isinstance(task, Backward):
+            needed.add(task.reads[0].base)
+        elif takes_statistics(task):
+            needed |= costly
+        elif overlaps or (costly and fuses(task)):
+            gathered.update(task.writes)
         made.update({slot: region for slot in task.writes if fuses(task)})
         if fuses(task) and (not isinstance(task, Compute) or task.placed.layer.rule.cheap):
             cheap.update(dict.fromkeys(task.writes, task))
@@ -85,14 +97,16 @@ def is_awkward(layer: Layer) -> bool:
     return product and layer.results[0].dtype.itemsize == 2 and any(size % LANES for size in sizes)
 
 
-def gathering_bytes(task: Task) -> float:
-    """Where windows overlap, max-pooling's backward is bound by its arithmetic on indices. This is as much traffic."""
-    if not isinstance(task, Backward) or not (layer := task.placed.layer).op_name.startswith("max_pool"):
+def overlap_bytes(task: Task) -> float:
+    """Where windows overlap, pooling is bound by its arithmetic on indices. This is as much traffic."""
+    if not isinstance(task, Compute) or not (layer := task.placed.layer).op_name.startswith(("max_pool", "avg_pool")):
         return 0
     kernel, dims = layer.arguments["kernel_size"], int(layer.op_name[len("max_pool")])
     window = math.prod(per_dim(kernel, dims))
     visits = window * layer.results[0].size_bytes / max(layer.operands[0].size_bytes, 1)
-    return GATHER_PASSES * max(visits - 1, 0) * task.writes[0].size_bytes
+    return (
+        OVERLAP_PASSES * max(visits - 1, 0) * (task.writes if isinstance(task, Backward) else task.reads)[0].size_bytes
+    )
 
 
 class Timing:
@@ -150,7 +164,8 @@ class Timing:
             return {task: self.alone(task) for task in program.tasks}, set()
         absent = unwritten(program)
         inputs: dict[Slot, set[Slot]] = {}  # what an absent tensor is computed from, wherever it is used
-        seconds, rate = {}, self.compute.bytes_per_second * FUSED_BANDWIDTH
+        seconds, rate = {}, self.compute.bytes_per_second
+        rate *= float(np.interp(rate, *FUSED_SHARES[self.device.kind]))
         launch = self.device.kernel_seconds * FUSED_LAUNCH[self.device.kind]
         for task in program.tasks:
             if not fuses(task):
@@ -165,5 +180,5 @@ class Timing:
             passes = applies + takes_statistics(task)
             moved = passes * read + sum(slot.size_bytes for slot in written)
             kernels = applies + 2 * (passes - applies)
-            seconds[task] = kernels * launch + (moved + gathering_bytes(task)) / rate
+            seconds[task] = kernels * launch + (moved + overlap_bytes(task)) / rate
         return seconds, absent

@@ -16,6 +16,7 @@ MODELS = [
     ("alexnet", 512), ("vgg16", 128), ("resnet18", 256), ("resnet50", 256), ("resnet50", 32), ("googlenet", 256),
     ("mobilenet_v2", 256), ("convnext_tiny", 128), ("vit_b_16", 64), ("gpt2", 8), ("inception_v3", 32),
 ]  # fmt: skip
+UNSEEN = [("squeezenet1_1", 256), ("resnext50_32x4d", 128), ("efficientnet_b0", 128)]  # no constant was fitted to these
 MOST_BYTES = 14 * 2**30  # of any of them
 STORED = runs.RESULTS / "gpu_predictions.json"
 
@@ -33,26 +34,26 @@ def measure(case):
     result = runs.forecasts(model, x, runs.bf16)
     model.retune()  # it was tuned while other processes used the GPU
     result |= runs.time_and_peak(step) | runs.kernel_summary(model.measurements())
-    result |= {"streams": model.measurements()["streams"], "replay_seconds": model.measurements()["measured_seconds"]}
-    model.release_graphs(streams=1)  # the peak that a plan predicts is that of one stream
-    return result | {"one_stream": runs.time_and_peak(step, 0.3)}
+    seen = model.measurements()
+    result |= {"scheduled_seconds": seen["predicted_seconds"], "replay_seconds": seen["measured_seconds"]}
+    return result | {"streams": seen["streams"], "graph_bytes": seen["pool_bytes"]}
 
 
 def report(stored):
     rows, errors = [], []
     for row in stored["rows"]:
-        name = f"{row['model']}, {row['batch']}"
+        name = f"{row['model']}, {row['batch']}" + " †" * ((row["model"], row["batch"]) in UNSEEN)
         if "error" in row:
             rows.append([name, f"failed: {row['error'][:90]}", "", "", "", "", ""])
             continue
         timed, estimated = (row[key] / row["seconds"] - 1 for key in ("predicted_seconds", "estimated_seconds"))
-        peaks = (f"{row['predicted_bytes'] / seen['peak_bytes'] - 1:+.1%}" for seen in (row, row["one_stream"]))
-        peak = f"{row['peak_bytes'] >> 20:,}", *peaks
+        peak = row["streams"], f"{row['peak_bytes'] >> 20:,}", f"{row['predicted_bytes'] / row['peak_bytes'] - 1:+.1%}"
         rows.append([name, f"{row['seconds'] * 1e3:.2f}", f"{timed:+.1%}", f"{estimated:+.1%}", *peak])
         errors.append(abs(timed))
-    header = ["Model, batch", "Step ms", "Error, layers timed", "Error, preset alone", "Peak MiB"]
-    header += ["Error in peak", "The same, on one stream"]
-    text = [f"{stored['gpu']}, torch {stored['torch']}.", runs.table(header, rows)]
+    header = ["Model, batch", "Step ms", "Error, layers timed", "Error, preset alone", "Streams"]
+    header += ["Peak MiB", "Error in peak"]
+    caption = f"{stored['gpu']}, torch {stored['torch']}. The cost model was fitted to all but the models marked †."
+    text = [caption, runs.table(header, rows)]
     if errors:
         text.append(f"With layers timed: {statistics.median(errors):.1%} at the median, {max(errors):.1%} at worst.")
     STORED.with_suffix(".md").write_text("\n\n".join(text) + "\n")
@@ -60,5 +61,5 @@ def report(stored):
 
 
 if __name__ == "__main__":
-    cases = [{"model": model, "batch": batch, "method": "layerwise"} for model, batch in MODELS]
+    cases = [{"model": model, "batch": batch, "method": "layerwise"} for model, batch in MODELS + UNSEEN]
     runs.main(sys.argv, STORED, lambda: cases, measure, report)

@@ -26,7 +26,7 @@ from torch import nn
 import layerwise
 
 RESULTS = Path(__file__).parent / "results"
-IDLE_BYTES = 1.2 * 2**30  # what a waiting process keeps on the GPU: its context, its weights and its batch
+IDLE_BYTES = 1.3 * 2**30  # what a waiting process keeps on the GPU: its context, its weights and its batch
 
 
 class LanguageLoss(nn.Module):

@@ -33,11 +33,14 @@ def default_states(items: list[Item], fused: bool) -> list[State]:
 def cut_elementwise(items: list[Item], states: list[State]) -> None:
     """In a chain of elementwise layers, saves the tensors with the fewest bytes from which the rest follow.
 
-    That is a minimum cut, in which a tensor that would not otherwise be written counts twice.
+    That is a minimum cut, in which a tensor that would not otherwise be written counts twice. A normalisation is
+    part of a chain only if backward reads its result, as SiLU's does: the same kernels read its input anyway.
     """
     flow, source, sink, endless = SimpleMaxFlow(), 2 * len(items), 2 * len(items) + 1, 2**50
     free = [
-        item.parents is not None and item.cheap and not (item.written or item.whole or item.normalised)
+        item.parents is not None
+        and item.cheap
+        and not (item.written or item.whole or (item.normalised and item.passing))
         for item in items
     ]
     flow.add_arc_with_capacity(source, sink, 0)

@@ -20,7 +20,7 @@ from layerwise.mesh import Mesh
 from layerwise.program.build import Choices, build, place
 from layerwise.program.fragments import can_fragment
 from layerwise.program.tasks import Compute, Program
-from layerwise.runtime.graphs import STREAM_COUNTS
+from layerwise.runtime.graphs import ROOM_FOR_STREAMS, STREAM_COUNTS, STREAMS_MEMORY, WORTHWHILE
 from layerwise.search import strategies
 from layerwise.search.budget import Budget, Fitted, Fitter, smallest_budget
 from layerwise.search.capped import solve_capped
@@ -36,6 +36,7 @@ MODEL_ERROR = 0.05  # a smaller gain over data parallelism is not taken
 FRAGMENT_COUNTS = (2, 3, 4, 8)
 FRAGMENT_GAIN = 0.02  # what one more count must save
 REALISED = 0.5  # of what streams save in the schedule, which sees neither their waits for memory nor the caches
+STREAMS_BYTES = 100 * 2**20  # what further streams typically keep: libraries' workspaces, and part-used segments
 HOPELESS = 3  # times the peak of a candidate that could not be made to fit
 TIMING_ROUNDS = 3
 SOLVER_SECONDS = 4.0
@@ -142,7 +143,21 @@ class Planner:
         if best.fitted.tight and self.budget.policy == "auto":
             solved = self._fitted(best, SOLVER_SECONDS)
             best = min(best, solved, key=lambda c: (not self.fitter.fits(c.fitted), c.seconds, c.fitted.gap))
-        return best, baselines
+        return self._with_streams_memory(best), {name: self._with_streams_memory(b) for name, b in baselines.items()}
+
+    def _with_streams_memory(self, candidate: Candidate) -> Candidate:
+        """A run takes further streams only where memory is to spare, so theirs is counted once a plan fits."""
+        forecast, spare_bytes = candidate.fitted.forecast, self.memory_bytes - candidate.fitted.forecast.peak_bytes
+        if self.simulator.stream_gain >= WORTHWHILE or spare_bytes < ROOM_FOR_STREAMS * forecast.peak_bytes:
+            return candidate
+        added = int(min(STREAMS_BYTES, STREAMS_MEMORY * forecast.peak_bytes))
+        forecast = replace(
+            forecast,
+            peak_bytes=forecast.peak_bytes + added,
+            fixed_bytes=forecast.fixed_bytes + added,
+            memory=forecast.memory + added,
+        )
+        return replace(candidate, fitted=replace(candidate.fitted, forecast=forecast))
 
     def _count_streams(self, data: Candidate) -> None:
         """What streams gain under data parallelism is taken to hold for every plan."""

@@ -136,3 +136,16 @@ def test_a_vocabulary_is_saved_once_in_16_bits(options):
     assert_close(got, want, "loss", 1e-5)
     assert_same_gradients(model, plain, 1e-2)
     assert model.plan.saved["cast"] == "recompute"
+
+
+def with_activations_that_read_their_input(strategy):
+    torch.manual_seed(0)
+    blocks = [(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), kind()) for kind in (nn.SiLU, nn.ReLU6)]
+    module = nn.Sequential(*blocks[0], *blocks[1], nn.Conv2d(4, 4, 1))
+    return train_both(module, (6, 4, 9, 9), steps=2, strategy=strategy, fuse=True).plan.saved
+
+
+@pytest.mark.parametrize("strategy", ["data", "model"])
+def test_fusion_does_not_save_a_normalisations_result_for_its_activation(ranks, strategy):
+    for saved in ranks(2).run(with_activations_that_read_their_input, strategy):
+        assert saved["1"] == saved["4"] == "recompute"

@@ -8,7 +8,7 @@ from small_models import convnet, mlp, planner_for, transformer
 
 from layerwise import LayerwiseError, find_plan
 from layerwise.graph.splits import all_splits
-from layerwise.search.planner import MODEL_ERROR
+from layerwise.search.planner import MODEL_ERROR, STREAMS_BYTES
 
 
 def splits(plan, *ops):
@@ -168,3 +168,22 @@ def test_when_nothing_fits_the_refusal_gives_a_budget_that_does():
     budget = re.search(r"smallest budget that works is (.*?),", str(refusal.value))[1]
     plan = find_plan(*model, cluster="cpu:4", memory=budget)
     assert 0.9 * plan.memory_bytes < plan.peak_bytes <= plan.memory_bytes
+
+
+def test_the_peak_counts_further_streams_only_where_a_run_would_take_them():
+    def peak_bytes(**options):
+        return find_plan(*transformer(2, 512, 16), cluster="h100:1", fuse=False, **options).peak_bytes
+
+    alone = peak_bytes(streams=1)
+    assert peak_bytes() == alone + STREAMS_BYTES
+    assert peak_bytes(memory=int(1.1 * alone)) == alone
+
+
+def test_under_fusion_a_large_gradient_is_cast_up_after_the_peak():
+    with torch.autocast("cpu", torch.bfloat16):
+        planner = planner_for(*convnet(256, 128, hidden=8192), "h100:1", fuse=True, streams=1)
+    fitted = planner.run()[0].fitted
+    in_order = planner.simulator.memory(fitted.program, planner.simulator.timing.of(fitted.program)[1])[1]
+    saved_bytes = in_order - fitted.forecast.memory
+    assert saved_bytes.min() == saved_bytes[-1] == 0
+    assert saved_bytes.max() >= 8192 * 8192 * 4
