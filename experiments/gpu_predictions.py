@@ -1,7 +1,7 @@
 """Predicted against measured step time and peak on one GPU. Each prediction is a dry run's, with the layers timed.
 
-python experiments/gpu_predictions.py [MODEL ...] # measure, then write the table
-python experiments/gpu_predictions.py --report    # only write it, from the stored figures
+python experiments/gpu_predictions.py [MODEL ...] # measure, then write the table and the plot
+python experiments/gpu_predictions.py --report    # only write them, from the stored figures
 """
 
 import statistics
@@ -58,6 +58,16 @@ def report(stored):
         text.append(f"With layers timed: {statistics.median(errors):.1%} at the median, {max(errors):.1%} at worst.")
     STORED.with_suffix(".md").write_text("\n\n".join(text) + "\n")
     print("\n\n".join(text))
+    plot([row for row in stored["rows"] if row.get("replay_seconds")])
+
+
+def plot(rows):
+    if rows:
+        figure, axes = runs.panels(len(rows))
+        for axis, row in zip(axes, rows, strict=True):
+            runs.draw_streams(axis, row)
+        axes[0].legend()
+        figure.savefig(STORED.with_suffix(".png"), dpi=64)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,11 @@ import layerwise
 
 RESULTS = Path(__file__).parent / "results"
 IDLE_BYTES = 1.3 * 2**30  # what a waiting process keeps on the GPU: its context, its weights and its batch
+CURVES = [
+    ("scheduled_seconds", "graphs, predicted", "o--"),
+    ("replay_seconds", "graphs, measured", "o-"),
+    ("sweep_seconds", "whole step", "s-"),
+]
 
 
 class LanguageLoss(nn.Module):
@@ -225,6 +230,8 @@ def main(argv, stored, cases, measure, report, afterwards=None):
                 for row, more in zip(new, pool.map(afterwards, new), strict=True):
                     row.update(more)
                     stored.write_text(json.dumps(results, indent=1) + "\n")
+    if not stored.exists():
+        sys.exit(f"There is no {stored.name} to report from. Run this on a GPU first, without --report.")
     report(json.loads(stored.read_text()))
 
 
@@ -261,6 +268,23 @@ def kernel_summary(measurements):
 
 def preset(gpu=None):
     return "h200:1" if "H200" in (gpu or torch.cuda.get_device_name()) else "h100:1"
+
+
+def draw_streams(axis, row):
+    """Time against the stream count: the graphs' as predicted and as measured, and the whole step's if it was swept."""
+    for key, label, style in CURVES:
+        if times := row.get(key):
+            axis.plot(list(map(int, times)), [1e3 * seconds for seconds in times.values()], style, label=label)
+    axis.set(title=f"{row['model']}, {row['batch']}", xlabel="streams", ylabel="ms")
+    axis.set_ylim(0, 1.1 * axis.get_ylim()[1])
+
+
+def panels(count):
+    import matplotlib.pyplot as plt
+
+    columns, rows = min(count, 5), -(-count // 5)
+    figure = plt.figure(figsize=(3.4 * columns, 3 * rows), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
 
 
 def table(header, rows):

@@ -1,7 +1,7 @@
 """One GPU's training step under layerwise, beside eager PyTorch and `torch.compile(mode="reduce-overhead")`.
 
 python experiments/gpu_speed.py [MODEL ...] # measure, then write the table and the plot
-python experiments/gpu_speed.py --report    # only write them, from the stored figures
+python experiments/gpu_speed.py --report    # only write them, from your last run's figures
 """
 
 import faulthandler
@@ -23,11 +23,6 @@ SMALL = [("alexnet", 128), ("resnet50", 32), ("googlenet", 32), ("inception_v3",
 LARGE = [("resnet50", 256), ("gpt2", 8)]
 FRAGMENTS = [("alexnet", 128, 2), ("alexnet", 128, 4)]
 ROUNDS, ROUND_SECONDS, SWEEPS = 9, 0.12, 3
-CURVES = [
-    ("scheduled_seconds", "graphs, predicted", "o--"),
-    ("replay_seconds", "graphs, measured", "o-"),
-    ("sweep_seconds", "whole step", "s-"),
-]
 STORED = runs.RESULTS / "gpu_speed.json"
 
 
@@ -208,24 +203,23 @@ def report(stored):
 
 
 def plot(by_model):
-    import matplotlib.pyplot as plt
-
-    figure, axes = plt.subplots(2, 4, figsize=(14, 6.5), layout="constrained")
-    for axis, ((name, batch), methods) in zip(axes.flat, by_model.items(), strict=False):
-        for key, label, style in CURVES:
-            times = methods["layerwise"][0][key]
-            axis.plot(
-                [int(count) for count in times], [1e3 * seconds for seconds in times.values()], style, label=label
-            )
-        axis.set(title=f"{name}, {batch}", xlabel="streams", ylabel="ms", ylim=(0, None))
-    for (name, batch), methods in by_model.items():
-        if rows := "fragments" in methods and methods["layerwise"] + methods["fragments"]:
-            rows.sort(key=lambda row: row["fragments"])
-            for key, style in (("predicted_seconds", "o--"), ("seconds", "o-")):
-                axes.flat[-1].plot([row["fragments"] for row in rows], [1e3 * row[key] for row in rows], style)
-            axes.flat[-1].set(title=f"{name}, {batch}", xlabel="fragments", ylabel="step, ms", ylim=(0, None))
-    axes.flat[0].legend()
-    figure.savefig(STORED.with_suffix(".png"), dpi=70)
+    cut = {
+        key: methods["layerwise"] + methods["fragments"] for key, methods in by_model.items() if "fragments" in methods
+    }
+    figure, axes = runs.panels(len(by_model) + len(cut))
+    for axis, methods in zip(axes, by_model.values(), strict=False):
+        runs.draw_streams(axis, methods["layerwise"][0])
+    for axis, ((name, batch), rows) in zip(axes[len(by_model) :], cut.items(), strict=True):
+        rows.sort(key=lambda row: row["fragments"])
+        for key, label, style in (("predicted_seconds", "predicted", "o--"), ("seconds", "measured", "o-")):
+            axis.plot([row["fragments"] for row in rows], [1e3 * row[key] for row in rows], style, label=label)
+        axis.set(
+            title=f"{name}, {batch}", xlabel="fragments", ylabel="step, ms", xticks=[row["fragments"] for row in rows]
+        )
+        axis.set_ylim(0, 1.1 * axis.get_ylim()[1])
+        axis.legend()
+    axes[0].legend()
+    figure.savefig(STORED.with_suffix(".png"), dpi=80)
 
 
 if __name__ == "__main__":

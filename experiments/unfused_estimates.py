@@ -4,6 +4,7 @@ It needs no GPU, so it shows at once what a change to the cost model does.
 """
 
 import json
+import re
 
 import gpu_runs as runs
 import torch
@@ -11,19 +12,13 @@ import torch
 import layerwise
 
 
-def stored(name):
-    return json.loads((runs.RESULTS / name).read_text())
-
-
 def measured_steps():
     """The GPU, model, batch, options and seconds of each."""
-    speed, memory = stored("gpu_speed.json"), stored("gpu_memory.json")
-    for row in (row for row in speed["rows"] if row["method"] == "unfused"):
-        for key, seconds in row.get("seconds", {}).items():
-            name, batch, method = key.split(", ")
-            if method == "graph":
-                options = {"cluster": runs.preset(speed["gpu"]), "fuse": False, "streams": 1}
-                yield speed["gpu"], name, int(batch), options, seconds
+    speed = (runs.RESULTS / "gpu_speed.md").read_text()
+    gpu = speed.partition(",")[0]
+    for name, batch, graph_ms in re.findall(r"^\| (\w+), (\d+) \| [\d.]+ \| ([\d.]+) \|", speed, re.MULTILINE):
+        yield gpu, name, int(batch), {"cluster": runs.preset(gpu), "fuse": False, "streams": 1}, float(graph_ms) / 1e3
+    memory = json.loads((runs.RESULTS / "gpu_memory.json").read_text())
     for row in memory["rows"]:
         if "seconds" in row and row.get("options", {}).get("fuse") is False:
             yield memory["gpu"], row["model"], row["batch"], row["options"], row["seconds"]
