@@ -10,6 +10,7 @@ from layerwise.graph import operators
 from layerwise.graph.factors import Operand
 from layerwise.graph.ir import Graph, Value
 from layerwise.program.tasks import Program
+from layerwise.runtime.cuda.pinned import host_slab
 from layerwise.runtime.lanes import Lanes, Links, Pending
 from layerwise.runtime.steps import Binder, Call, Step, plain_modes
 
@@ -32,10 +33,8 @@ class Executor:
 
     def new_call(self, sync: bool = True, lanes: Lanes | None = None) -> Call:
         call = Call(lanes or Lanes(self.device), sync)
-        if self.binder.slab_bytes:  # torch keeps pinned memory for reuse, so only the first call pins
-            call.slab = torch.empty(
-                self.binder.slab_bytes, dtype=torch.uint8, device="cpu", pin_memory=self.device.type == "cuda"
-            )
+        if self.binder.slab_bytes:
+            call.slab = host_slab(self.binder.slab_bytes, self.device)
         return call
 
     def forward(self, call: Call, given: Mapping[Value, Tensor]) -> list[Tensor]:
