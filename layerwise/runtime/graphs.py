@@ -1,10 +1,12 @@
 """Replays a program as two CUDA graphs, whose buffers are static and leased to one call at a time."""
 
 import contextlib
+import functools
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from itertools import pairwise
 
 import torch
@@ -21,6 +23,7 @@ from layerwise.runtime.regions import output_like
 from layerwise.runtime.steps import plain_modes
 from layerwise.runtime.streams import MAIN, Action, Phase, Rates, Timetable, scripts
 from layerwise.runtime.tape import Buffer, NotReplayableError, Recorder, Tape, View
+from layerwise.runtime.world import World
 
 STREAM_COUNTS = (1, 2, 3, 4, 6, 8)
 ROOM_FOR_STREAMS = 0.5  # of the peak: what must be to spare for several stream counts to be tried
@@ -28,6 +31,7 @@ STREAMS_MEMORY = 0.35  # of the peak: what they may add, unless the user's budge
 MEMORY_PRICE = 0.15  # without a budget, each share of the peak that they add must save this share of the time
 TRIALS = 5  # replays of each count
 WORTHWHILE = 0.99  # more streams take more memory, so they must save this much
+RELEASED, CAPTURED, LEASED = range(3)  # the states of a pool
 
 
 class Lease:
@@ -36,16 +40,38 @@ class Lease:
 
 @dataclass(eq=False)
 class Pool:
-    """The memory that all of a model's graphs share."""
+    """The memory that all of a model's graphs share.
 
+    NCCL needs a collective to be captured on all ranks or on none, and replayed from that same capture. So the ranks
+    decide together whether to capture, try again, replay or release.
+    """
+
+    world: World = field(default_factory=lambda: World(None, timedelta.max))
     handle: _torch.PoolHandle | None = None
     members: "weakref.WeakSet[Graphed]" = field(default_factory=weakref.WeakSet)
     lease: "weakref.ref[Lease] | None" = None
-    size_bytes: int = 0
+    size_bytes: int = 0  # on the rank where it is largest
+    leased_anywhere: bool = False  # when this call began
 
     @property
     def leased(self) -> bool:
         return self.lease is not None and self.lease() is not None
+
+    @property
+    def busy(self) -> bool:
+        """Whether this call must do without the graphs, on all ranks."""
+        return self.leased_anywhere or self.leased
+
+    @property
+    def state(self) -> int:
+        """What the other ranks must know before a call."""
+        return LEASED if self.leased else RELEASED if self.handle is None else CAPTURED
+
+    def settle(self, states: Sequence[int]) -> None:
+        """Takes every rank's `state`. Graphs that one rank has released are of no use to the others."""
+        self.leased_anywhere = LEASED in states
+        if RELEASED in states and CAPTURED in states and not self.leased_anywhere:
+            self.release()
 
     def release(self) -> None:
         """Destroys the graphs. Their tapes remain, so they are quick to capture again."""
@@ -142,7 +168,7 @@ class Graphed:
             self.measured_seconds[count] = times[len(times) // 2] / 1e3
             self.release()
 
-    def choose_streams(self, memory_bytes: int, budgeted: bool, on_any_rank: Callable[[bool], bool] = bool) -> int:
+    def choose_streams(self, memory_bytes: int, budgeted: bool) -> int:
         """The fastest count whose memory is allowed. Every stream has some of its own."""
         peak_bytes = self.executor.program.peak_bytes
         spare_bytes = memory_bytes - peak_bytes
@@ -150,7 +176,8 @@ class Graphed:
             return 1
         schedules = {count: self.timetable.phases(count) for count in STREAM_COUNTS}
         self.predicted_seconds = {count: sum(p.schedule.seconds for p in own) for count, own in schedules.items()}
-        if not on_any_rank(min(self.predicted_seconds.values()) < WORTHWHILE * self.predicted_seconds[1]):
+        promising = min(self.predicted_seconds.values()) < WORTHWHILE * self.predicted_seconds[1]
+        if not self.pool.world.on_any("choosing streams", promising):
             return 1
         self._try_streams(schedules)
         added = {count: (size - min(self.pool_bytes.values())) / peak_bytes for count, size in self.pool_bytes.items()}
@@ -167,11 +194,11 @@ class Graphed:
         shared = pool.handle if any(member.graphs for member in pool.members) else None
         with without_effects(self.given, self.device):
             pool.handle, added_bytes = self._capture(self.timetable.phases(streams), shared)
-        pool.size_bytes = added_bytes + (pool.size_bytes if shared else 0)
+        pool.size_bytes = max(pool.world.exchange("capturing", added_bytes)) + (pool.size_bytes if shared else 0)
 
     def _capture(self, phases: list[Phase], handle: _torch.PoolHandle | None) -> tuple[_torch.PoolHandle, int]:
         """Into the pool `handle`, or a new one. Returns the pool, and the bytes that it grew by."""
-        written = scripts(phases)
+        written, world = scripts(phases), self.pool.world
         stock = not any(name in _torch.allocator_settings() for name in ("backend", "max_split_size", "roundup"))
         for placed in (stock, stock, False):  # the first try may show where libraries put their results
             torch.cuda.synchronize(self.device)
@@ -179,7 +206,8 @@ class Graphed:
             torch.cuda.empty_cache()
             reserved, pool = torch.cuda.memory_reserved(self.device), handle or torch.cuda.graph_pool_handle()
             try:
-                if self._capture_once(Launcher(self.device, written, self.tape.gradients, placed), written, pool):
+                as_planned = world.together("capturing", functools.partial(self._capture_once, written, pool, placed))
+                if not world.on_any("capturing", not as_planned):
                     break
             except BaseException:
                 self.release()
@@ -194,7 +222,8 @@ class Graphed:
         return pool, torch.cuda.memory_reserved(self.device) - reserved
 
     @without_collection()  # destroying some other graph would end the capture
-    def _capture_once(self, launcher: Launcher, written: list[list[Action]], pool: _torch.PoolHandle) -> bool:
+    def _capture_once(self, written: list[list[Action]], pool: _torch.PoolHandle, placed: bool) -> bool:
+        launcher = Launcher(self.device, written, self.tape.gradients, placed)
         try:
             for script, results in zip(written, (self.tape.outputs, self.tape.gradients), strict=True):
                 self.graphs.append(torch.cuda.CUDAGraph())

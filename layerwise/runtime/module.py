@@ -62,7 +62,7 @@ class ParallelModule(nn.Module):
             bool(plan.options.get("memory")),
             setup.rates,
             self.warn,
-            Pool(),
+            Pool(ranks.world),
             Unsynced(ranks),
             DirectUses(ranks.world),
         )
@@ -178,7 +178,7 @@ class ParallelModule(nn.Module):
             self._programs.optimised += 1
             runner.optimise(given)
         if self.ranks.device.type == "cuda":
-            if (due or self._stale) and runner.optimised and not self._leased:
+            if (due or self._stale) and runner.optimised and not self._job.pool.busy:
                 runner = entry.runner = self._record_within_budget(runner, given, sync)
             elif not runner.graphed:
                 self._make_room(runner.program.peak_bytes)
@@ -190,10 +190,10 @@ class ParallelModule(nn.Module):
         """Whether all ranks make the same kind of call, and have a program for it or have tried to build one."""
         world, pool = self.ranks.world, self._job.pool
         mine = (entry.digest, entry.serial, int(self._programs.worth_building(entry))) if entry else (0, 0, 0)
-        flags = self.require_backward_grad_sync + 2 * pool.leased + 4 * self._moved(entry)
+        flags = self.require_backward_grad_sync + 2 * self._moved(entry)
         batch = checksum(tensors) ^ mine[0] if self.replicas < world.size else 0
-        rows = world.agree("a forward call", (*mine, flags, batch))
-        digests, serials, willing, all_flags, batches = zip(*rows, strict=True)
+        rows = world.agree("a forward call", (*mine, flags, batch, pool.state))
+        digests, serials, willing, all_flags, batches, pool_states = zip(*rows, strict=True)
         run = world.size // self.replicas
         if odd := [rank for rank in range(world.size) if batches[rank] != batches[rank - rank % run]]:
             raise LayerwiseError(
@@ -203,7 +203,8 @@ class ParallelModule(nn.Module):
             )
         if len({flag & 1 for flag in all_flags}) > 1:
             raise LayerwiseError("Only some ranks are inside `no_sync`. Enter it on all of them or on none.")
-        self._leased, self._stale = (any(flag & bit for flag in all_flags) for bit in (2, 4))
+        pool.settle(pool_states)
+        self._stale = any(flag & 2 for flag in all_flags)
         self._differs = len(set(digests)) > 1
         if entry is None or self._differs:
             return False
@@ -255,7 +256,7 @@ class ParallelModule(nn.Module):
     def _make_room(self, needed_bytes: float) -> None:
         """A call without graphs cannot use their memory, so they go if both would not fit."""
         pool = self._job.pool
-        if pool.size_bytes and not pool.leased and pool.size_bytes + needed_bytes > 0.9 * self.plan.memory_bytes:
+        if pool.size_bytes and not pool.busy and pool.size_bytes + needed_bytes > 0.9 * self.plan.memory_bytes:
             pool.release()
 
     def _fall_back(self, args: Sequence[Any], kwargs: Mapping[str, Any], cause: str) -> Any:

@@ -1,7 +1,6 @@
 """One program on one rank, as a differentiable function of the call's tensors and the parameters."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -104,9 +103,13 @@ class Runner:
     def record(self, given: dict[Value, Tensor], sync: bool) -> None:
         """Collective."""
         job, mode = self.job, self._mode(sync)
-        self.recordings += 1
         job.pool.release()
         self.graphed = {m: g for m, g in self.graphed.items() if m != mode and g.addresses == addresses(given)}
+        # Parameters may move, and `retune` may be called, on one rank alone.
+        counts, kept = zip(*job.ranks.world.agree("capturing", (self.recordings, len(self.graphed))), strict=True)
+        self.recordings = max(counts) + 1
+        if len(set(kept)) > 1 or self.recordings > MOST_RECORDINGS:
+            self.graphed = {}
         if self.recordings > MOST_RECORDINGS:
             job.warn("The parameters keep moving to new memory, so the model runs without CUDA graphs.")
             return
@@ -130,8 +133,7 @@ class Runner:
             job.warn(f"The model runs without CUDA graphs: {fault}.")
             return
         known = job.streams or next((other.streams for other in self.graphed.values()), None)
-        on_any_rank = functools.partial(job.ranks.world.on_any, "capturing")
-        graphed.capture(known or graphed.choose_streams(job.memory_bytes, job.budgeted, on_any_rank))
+        graphed.capture(known or graphed.choose_streams(job.memory_bytes, job.budgeted))
         self.graphed[mode] = graphed
 
     def __call__(self, whole: dict[Value, Tensor], given: dict[Value, Tensor], sync: bool) -> list[Tensor]:
@@ -144,7 +146,7 @@ class Runner:
         return tensors_in(Differentiable.apply(self, given, sync, saved, *map(whole.__getitem__, self.trained)))
 
     def forward(self, given: dict[Value, Tensor], sync: bool) -> tuple[list[Tensor], Any]:
-        graphed = None if self.job.pool.leased else self.graphed.get(self._mode(sync))
+        graphed = None if self.job.pool.busy else self.graphed.get(self._mode(sync))
         if graphed is not None and not graphed.graphs:
             graphed.capture(graphed.streams)
         with (
