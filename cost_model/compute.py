@@ -1,15 +1,16 @@
 """The time that a rank spends on one layer: estimated from the device's figures, or measured."""
 
 import math
-from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
 from layerwise.cost_model.device import Device
 from layerwise.graph.factors import REPLICA
 from layerwise.graph.ir import Layer
-from layerwise.graph.local import Split, folds, operand_spans, result_spans, vectorises
+from layerwise.graph.local import Placed, Split, folds, operand_spans, result_spans, vectorises
 from layerwise.graph.splits import parts_of
 from layerwise.mesh import Mesh, chunks
 
@@ -46,6 +47,31 @@ def work_of(layer: Layer, split: Split, mesh: Mesh, replicas: int) -> Work:
     lengths = sorted((f, chunks(layer.rule.sizes[f], parts)[0][1]) for f, parts in parts_of(split, mesh).items())
     degree = math.prod(size for size, factor in zip(mesh.sizes, split, strict=True) if factor == REPLICA)
     return Work(tuple(lengths), 1 if layer.shared else replicas // degree)
+
+
+def causal_factor(layer: Layer) -> str | None:
+    """The factor along which later shards have more to do, since their queries see more keys."""
+    return next(iter(layer.rule.positional), None) if layer.arguments.get("is_causal") else None
+
+
+def busiest_rank(steps: Iterable[Placed]) -> int:
+    """The rank that the others wait for. That is rank 0, whose shards are longest, unless causal attention is cut."""
+    flops: Counter[int] = Counter()
+    for step in steps:
+        if (factor := causal_factor(step.layer)) is not None and factor in step.axes:
+            ranges = step.ranges(factor)
+            for rank in range(step.mesh.ranks):
+                start, stop = ranges[step.mesh.index(rank, step.axes[factor])]
+                flops[rank] += int(step.layer.rule.flops) * (stop - start) * stop // step.sizes[factor] ** 2
+    return max(flops, key=flops.__getitem__, default=0)
+
+
+def uses_tf32(layer: Layer) -> bool:
+    """torch's older `allow_tf32` flags set these too, but raise when read once one of these has been set."""
+    cudnn: Any = torch.backends.cudnn
+    recurrent = layer.op_name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    library = cudnn.conv if layer.is_convolution else cudnn.rnn if recurrent else torch.backends.cuda.matmul
+    return bool(library.fp32_precision == "tf32")
 
 
 def kind_of(layer: Layer) -> Hashable:
@@ -136,6 +162,8 @@ class ComputeModel:
             forward, backward = 0.0, (launch + sum(sizes) / self.bytes_per_second if sum(results) < operands[0] else 0)
         elif rule.flops:
             arithmetic = rule.flops * share / self._flops_per_second(layer, work, dict(work.lengths))
+            if causal_factor(layer) in dict(work.lengths):
+                arithmetic *= 2  # the last shard sees all keys, under a mask of which no kernel skips a half
             forward = (
                 2 * launch
                 + max(arithmetic, sum(sizes) / self.bytes_per_second)
@@ -169,8 +197,7 @@ class ComputeModel:
         return CHANNELS_LAST_SLOWDOWN.get(layer.op_name, 1)
 
     def _flops_per_second(self, layer: Layer, work: Work, lengths: Mapping[str, int]) -> float:
-        dtype = layer.autocast or layer.results[0].dtype
-        tf32 = torch.backends.cudnn.allow_tf32 if layer.is_convolution else torch.backends.cuda.matmul.allow_tf32
+        dtype, tf32 = layer.autocast or layer.results[0].dtype, uses_tf32(layer)
         rate = self.device.flops_per_second(dtype, tf32) * (1 if self.device.measured else MATRIX_EFFICIENCY)
         # Without tensor cores, cuDNN runs dense 3×3 convolutions by Winograd's method.
         plain = self.device.flops_per_second(dtype, tf32) == self.device.fp32_flops_per_second

@@ -76,7 +76,9 @@ def _fp32_precision(precision: str) -> Iterator[None]:
     try:
         yield
     finally:
-        matmul.fp32_precision = before
+        matmul.fp32_precision = "none"  # it then follows `torch.backends.fp32_precision`, as it may have before
+        if matmul.fp32_precision != before:
+            matmul.fp32_precision = before
 
 
 def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:

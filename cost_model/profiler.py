@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from layerwise import _torch
-from layerwise.cost_model.compute import ComputeModel, Times, kind_of, work_of
+from layerwise.cost_model.compute import ComputeModel, Times, busiest_rank, kind_of, uses_tf32, work_of
 from layerwise.cost_model.timing import is_awkward
 from layerwise.errors import LayerwiseError
 from layerwise.files import cache_folder, write_text
@@ -40,12 +40,8 @@ class Profiler:
         name = (
             torch.cuda.get_device_name(device) if device.type == "cuda" else (platform.node(), torch.get_num_threads())
         )
-        backends = (
-            torch.backends.cudnn.benchmark,
-            torch.backends.cudnn.allow_tf32,
-            torch.backends.cuda.matmul.allow_tf32,
-        )
-        self.path = cache_folder() / f"layers-{digest((name, torch.__version__, backends, compact, self.fused))}.json"
+        settings = name, torch.__version__, torch.backends.cudnn.benchmark, compact, self.fused
+        self.path = cache_folder() / f"layers-{digest(settings)}.json"
         try:
             self.known = {key: Times(*map(float, times)) for key, times in json.loads(self.path.read_text()).items()}
         except (OSError, ValueError, TypeError, AttributeError):  # absent or damaged: measure again
@@ -58,7 +54,8 @@ class Profiler:
             work = work_of(step.layer, step.split, step.mesh, step.replicas)
             if (kind_of(step.layer), work) not in self.tried and not (self.fused and is_awkward(step.layer)):
                 self.tried.add((kind_of(step.layer), work))
-                new[digest((step.layer.describe(), step.layer.autograd, kind_of(step.layer)[1:], work))] = step, work  # type: ignore[index]
+                what = step.layer.describe(), step.layer.autograd, kind_of(step.layer)[1:]  # type: ignore[index]
+                new[digest((what, work, uses_tf32(step.layer)))] = step, work
         missing = [key for key in new if key not in self.known]
         for key in self.track(missing, "Timing layers") if missing else ():
             try:
@@ -76,12 +73,12 @@ class Profiler:
         return bool(new)
 
     def _time(self, step: Placed) -> Times:
-        layer, needs = step.layer, step.layer.autograd
-        function = step.function(0, self.device, self.compact)
+        layer, needs, rank = step.layer, step.layer.autograd, busiest_rank([step])
+        function = step.function(rank, self.device, self.compact)
         with plain_modes(self.device), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             operands: list[Any] = []
             for value, layout in zip(layer.operands, step.operands, strict=True):
-                tensor = empty(layout.shape(step.mesh, 0), value.order, value.dtype, self.device)
+                tensor = empty(layout.shape(step.mesh, rank), value.order, value.dtype, self.device)
                 operands.append(tensor.uniform_(0.1, 0.9) if tensor.is_floating_point() else tensor.zero_())
 
             merged = Times(0, 0)

@@ -18,6 +18,7 @@ from layerwise.errors import CaptureError, FallbackWarning, LayerwiseError
 from layerwise.graph import trees
 from layerwise.graph.capture import capture
 from layerwise.launch import progress
+from layerwise.launch.dry_precision import dry_precision
 from layerwise.mesh import Mesh
 from layerwise.plan import Plan
 from layerwise.runtime import fallback
@@ -25,7 +26,7 @@ from layerwise.runtime.module import ParallelModule, Setup
 from layerwise.runtime.optimizers import optimizer_kind, repoint
 from layerwise.runtime.parameters import distribute
 from layerwise.runtime.ranks import Ranks, join, world
-from layerwise.search.builder import ProgramBuilder
+from layerwise.search.builder import ProgramBuilder, for_optimizer
 from layerwise.search.explain import write_plan
 from layerwise.search.options import Options
 from layerwise.search.planner import Planner
@@ -42,20 +43,17 @@ def find_plan(
     args, kwargs = example_call(model, args, kwargs)
     machines = load_cluster(cluster)
     chosen = parse_options(options, machines.ranks, ("cluster",))
-    device = device_of(model, args, kwargs) or torch.device("cuda" if torch.is_autocast_enabled("cuda") else "cpu")
-    if chosen.measure:
-        if machines.device.kind == "cuda" and not torch.cuda.is_available():
-            raise LayerwiseError(
-                f"`measure` times layers on this machine's GPU for {machines.name}, but there is none."
-            )
-        device = (
-            torch.device("cuda", torch.cuda.current_device()) if machines.device.kind == "cuda" else torch.device("cpu")
-        )
-    elif device.type == "cuda" and device.index is None:
-        device = torch.device("cuda", torch.cuda.current_device())
+    for_gpus, device = machines.device.kind == "cuda", device_of(model, args, kwargs)
+    if for_gpus and chosen.measure and not torch.cuda.is_available():
+        raise LayerwiseError(f"`measure` times layers on this machine's GPU for {machines.name}, but there is none.")
+    if not for_gpus or device is None or device.type == "cpu":
+        on_gpu = for_gpus and (chosen.measure or (torch.is_autocast_enabled("cuda") and torch.cuda.is_available()))
+        device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     if chosen.fuse is None:
-        chosen = replace(chosen, fuse=machines.device.kind == "cuda")
-    plan = make_plan(model, args, kwargs, machines, chosen, device, dry=True)
+        chosen = replace(chosen, fuse=for_gpus)
+    with dry_precision(device) if for_gpus else contextlib.nullcontext(list[str]()) as notes:
+        plan = make_plan(model, args, kwargs, machines, chosen, device, dry=True)
+    plan = replace(plan, notes=[*notes, *plan.notes])
     if plan.fallback:
         warnings.warn(fallback.message(plan.fallback), FallbackWarning, stacklevel=2)
     return plan
@@ -215,4 +213,6 @@ def adopt(
     for name in options.keys() - WITH_A_PLAN:
         if options[name] is not None and getattr(chosen, name) != known.get(name):
             raise LayerwiseError(f"The plan has settled `{name}` already. Leave the option out, or plan again with it.")
+    if options.get("optimizer") is not None:
+        plan = for_optimizer(plan, model, chosen.optimizer)
     return replace(plan, **{name: options[name] for name in ("fuse", "streams") if options.get(name) is not None})

@@ -48,6 +48,6 @@ def dry_run(source: Source, options: Mapping[str, Any]) -> Plan:
     cluster = load_cluster(options["cluster"])
     model = source.build("meta")
     args, kwargs = source.example("meta")
-    with source.autocast(cluster.device.kind if options.get("measure") else "cpu"):
+    with source.autocast("cpu"):
         found = find_plan(model, args, kwargs, **{**options, "cluster": cluster})
     return replace(found, source=source.to_dict())

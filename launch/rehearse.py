@@ -11,6 +11,7 @@ import typer
 from torch import Tensor, nn
 
 from layerwise import _torch
+from layerwise.cost_model.compute import busiest_rank
 from layerwise.errors import CaptureError, LayerwiseError
 from layerwise.graph.capture import capture
 from layerwise.graph.ir import Value, empty
@@ -19,7 +20,7 @@ from layerwise.launch.api import adopt, tensors_of
 from layerwise.launch.job import optimizer_for
 from layerwise.launch.sources import Source
 from layerwise.plan import Plan
-from layerwise.program.tasks import Collective, Program
+from layerwise.program.tasks import Collective, Forward, Program
 from layerwise.runtime import fusion
 from layerwise.runtime.exchange import Exchange
 from layerwise.runtime.executor import Executor
@@ -34,6 +35,7 @@ from layerwise.units import format_bytes, format_seconds
 class Rehearsal(NamedTuple):
     step_seconds: float
     peak_bytes: int | None  # on a GPU
+    rank: int = 0
 
 
 def rehearse(
@@ -54,7 +56,8 @@ def rehearse(
         result = run_rank(plan, source.build(torch.device("meta")), *source.example(device), device, steps)
     name = torch.cuda.get_device_name(device) if on_gpu else "this CPU"
     typer.echo(
-        f"Rank 0 of {plan.ranks} on {name}, planned for {plan.cluster['device']['name']}. Collectives are simulated."
+        f"Rank {result.rank} of {plan.ranks} on {name}, planned for {plan.cluster['device']['name']}. "
+        "Collectives are simulated."
     )
     rows = [("step", result.step_seconds, plan.step_seconds, format_seconds)]
     rows += [("peak", result.peak_bytes, plan.peak_bytes, format_bytes)] if result.peak_bytes else []  # type: ignore[list-item]
@@ -63,15 +66,16 @@ def rehearse(
 
 
 def run_rank(plan: Plan, model: nn.Module, args: Any, kwargs: Any, device: torch.device, steps: int) -> Rehearsal:
-    """Only rank 0's shards are ever allocated. They hold small random numbers, so the results mean nothing."""
+    """Runs the busiest rank. Only its shards are allocated, with small random numbers, so the results mean nothing."""
     builder = ProgramBuilder(adopt(plan, model, plan.ranks, {}, Options()))
     try:
         program = builder(capture(model, args, kwargs, device, compact=plan.compact))
     except CaptureError as error:
         raise LayerwiseError(f"The model has no program to rehearse, because {error}.") from error
+    rank = busiest_rank(task.placed for task in program.forward if isinstance(task, Forward))
     with torch.autocast(device.type, enabled=False):
-        executor = Executor(program, Links(0, device, delays(builder, device)))
-        given = stand_ins(program, tensors_of(args, kwargs), device)
+        executor = Executor(program, Links(rank, device, delays(builder, device)))
+        given = stand_ins(program, tensors_of(args, kwargs), rank, device)
         if plan.fuse:
             fusion.fuse(executor, given)
         passes = (
@@ -79,9 +83,8 @@ def run_rank(plan: Plan, model: nn.Module, args: Any, kwargs: Any, device: torch
             if device.type == "cuda"
             else plain_passes(executor, given)
         )
-        return time_steps(
-            passes, [given[value] for value in program.gradients if value.kind == "parameter"], program, plan, steps
-        )
+        shards = [given[value] for value in program.gradients if value.kind == "parameter"]
+        return time_steps(passes, shards, program, plan, steps)._replace(rank=rank)
 
 
 def delays(builder: ProgramBuilder, device: torch.device) -> Callable[[Collective, Exchange], Transport]:
@@ -116,12 +119,13 @@ def clock_rate() -> float:
     return cycles / float(start.elapsed_time(stop)) * 1e3
 
 
-def stand_ins(program: Program, tensors: list[Tensor], device: torch.device) -> dict[Value, Tensor]:
+def stand_ins(program: Program, tensors: list[Tensor], rank: int, device: torch.device) -> dict[Value, Tensor]:
     graph = program.graph
     given = dict(zip(graph.inputs, tensors, strict=False))
     for value in (*graph.inputs[len(tensors) :], *graph.parameters, *graph.buffers):
         storage = program.storage[value.name] if value.kind == "parameter" else ()
-        tensor = empty(stored(value, program.mesh, storage).shape(program.mesh, 0), value.order, value.dtype, device)
+        shape = stored(value, program.mesh, storage).shape(program.mesh, rank)
+        tensor = empty(shape, value.order, value.dtype, device)
         given[value] = (
             tensor.uniform_(-0.02 * (value.kind == "parameter"), 0.02) if tensor.is_floating_point() else tensor.zero_()
         )

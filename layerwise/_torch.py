@@ -148,6 +148,25 @@ def autocasts_inside(op: OpOverload, device_type: str) -> bool:
     return has("CompositeImplicitAutograd") and not has("AutocastCUDA" if device_type == "cuda" else "AutocastCPU")
 
 
+def autocast_operators(key: str) -> set[OpOverload]:
+    """Those with a rule of their own under "AutocastCPU" or "AutocastCUDA"."""
+    return set(map(torch._library.utils.lookup_op, torch._C._dispatch_get_registrations_for_dispatch_key(key)))
+
+
+def autocast_depth() -> int:
+    """How many `autocast` contexts are open, enabled or not."""
+    torch.autocast_increment_nesting()
+    return int(torch.autocast_decrement_nesting())
+
+
+def without_cpu_autocast() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU))
+
+
+scoped_library = torch.library._scoped_library
+wrapper_tensor = torch.Tensor._make_wrapper_subclass
+
+
 def saved_tensor_hooks() -> Any:
     """The innermost `saved_tensors_hooks` pair, which `torch.utils.checkpoint` installs; else None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)

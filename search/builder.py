@@ -1,20 +1,23 @@
 """Builds the program for any call under a plan. Every rank does so for itself, and all get the same."""
 
+import math
 import warnings
 from dataclasses import replace
 
 import torch
+from torch import nn
 
 from layerwise.cost_model.cluster import Cluster
 from layerwise.cost_model.simulator import LIBRARY_BYTES
 from layerwise.errors import FallbackWarning, LayerwiseError
 from layerwise.graph.ir import Graph
 from layerwise.graph.splits import resolve
+from layerwise.mesh import chunks
 from layerwise.plan import Plan
 from layerwise.program.build import build
 from layerwise.program.tasks import Program
 from layerwise.runtime.streams import Rates
-from layerwise.search.budget import Budget, Fitter
+from layerwise.search.budget import Budget, Fitted, Fitter
 from layerwise.search.planner import ALLOCATOR_SHARE, simulator_for
 from layerwise.units import format_bytes
 
@@ -42,19 +45,34 @@ class ProgramBuilder:
                 warnings.warn(f"{problem}, so it follows the layer before it. Plan again.", FallbackWarning, 2)
                 return
 
+    def _as_planned(self, graph: Graph, plain: Program, fitter: Fitter) -> Fitted | None:
+        """With the plan's `saved` choices, which a call of other sizes or with other layers finds by name."""
+        plan = self.plan
+        planned = [(layer["name"], layer["shape"]) for layer in plan.layers]
+        own = [(layer.name, list(layer.results[0].shape)) for layer in graph.layers if not layer.shared]
+        if own == planned:
+            self._warn_of_illegal_splits(graph)
+        if not plain.backward:
+            return None
+        if own == planned:
+            return fitter.finish(plain, plan.saved, plan.tight)
+        if self.budget.policy != "auto":  # it makes the same choices, also for layers that the plan does not know
+            return None
+        free = fitter.unconstrained(plain)
+        if plan.tight and fitter.fits(free):  # the choices were for a budget that this call meets without them
+            return free
+        chosen = free.fates | plan.saved
+        fitted = free if chosen == free.fates else fitter.finish(plain, chosen, plan.tight)
+        return fitted if fitter.fits(fitted) else None
+
     def __call__(self, graph: Graph, target_bytes: float | None = None) -> Program:
         """`target_bytes` is a lower peak to aim for, once a program has turned out larger than predicted."""
         plan, plain = self.plan, build(graph, self.choices)
         fitter = Fitter(self.simulator, replace(self.budget, peak_bytes=target_bytes or self.budget.peak_bytes))
-        planned = [(layer["name"], layer["shape"]) for layer in plan.layers]
-        same = planned == [(layer.name, list(layer.results[0].shape)) for layer in graph.layers if not layer.shared]
-        if same:
-            self._warn_of_illegal_splits(graph)
-        fitted = fitter.finish(plain, plan.saved, plan.tight) if same and plain.backward else None
+        fitted = self._as_planned(graph, plain, fitter)
         # Estimates and timings place copies alike, so the planned call's peak is the plan's.
-        if fitted is None or fitted.forecast.peak_bytes > max(
-            fitter.budget.peak_bytes, 0 if target_bytes else plan.peak_bytes * 1.02
-        ):
+        planned_bytes = 0 if target_bytes else min(plan.peak_bytes * 1.02, plan.memory_bytes)
+        if fitted is None or fitted.forecast.peak_bytes > max(fitter.budget.peak_bytes, planned_bytes):
             fitted = fitter.fit(plain)
             if not fitter.fits(fitted):
                 raise LayerwiseError(
@@ -63,3 +81,29 @@ class ProgramBuilder:
                 )
         outside_bytes = fitted.forecast.fixed_bytes - LIBRARY_BYTES[self.cluster.device.kind]
         return replace(fitted.program, peak_bytes=fitted.forecast.peak_bytes, fixed_bytes=outside_bytes)
+
+
+def for_optimizer(plan: Plan, model: nn.Module, optimizer: str) -> Plan:
+    """The plan's choices with another optimizer, whose state its programs allow for. The totals follow."""
+    planned, mesh = plan.options.get("optimizer", "adamw"), plan.choices.mesh
+    if optimizer == planned:
+        return plan
+    plan = replace(plan, options={**plan.options, "optimizer": optimizer})
+    if plan.fallback:
+        return plan
+
+    def shard_bytes(name: str, parameter: nn.Parameter) -> int:
+        dims = plan.storage.get(name, [None] * len(mesh.sizes))
+        parts = (tuple(n for n, cut in zip(mesh.sizes, dims, strict=True) if cut == d) for d in range(parameter.ndim))
+        lengths = (chunks(size, own)[0][1] for size, own in zip(parameter.shape, parts, strict=True))
+        return math.prod(lengths) * parameter.element_size()
+
+    trained_bytes = sum(shard_bytes(name, p) for name, p in model.named_parameters() if p.requires_grad)
+    old, new = (simulator_for(Cluster.from_dict(plan.cluster), mesh, plan.fuse, kind) for kind in (planned, optimizer))
+    seconds = plan.step_seconds + new.optimizer_seconds(trained_bytes) - old.optimizer_seconds(trained_bytes)
+    peak_bytes = plan.peak_bytes + (new.optimizer.state - old.optimizer.state) * trained_bytes
+    note = f"Planned for the optimizer '{planned}'. Only the step's time and the peak were updated for '{optimizer}'."
+    if peak_bytes > plan.memory_bytes:
+        note += " Its state exceeds the budget, so calls keep less for backward than the plan says, or are refused."
+    peak_bytes = max(min(peak_bytes, plan.memory_bytes), 0)
+    return replace(plan, step_seconds=max(seconds, 0), peak_bytes=peak_bytes, notes=[*plan.notes, note])

@@ -42,7 +42,8 @@ def by_channel(layer: Layer, splits: Sequence[Split], channel: int) -> Sequence[
 
 def one_weird_trick(layer: Layer, splits: Sequence[Split], channel: int) -> Sequence[int]:
     if has_weights(layer):
-        return [channel if layer.op_name in ("linear", "addmm", "mm", "matmul") else 0]
+        is_linear = layer.rule.flops and "reduce" in layer.rule.sizes and not layer.is_convolution
+        return [channel if is_linear else 0]
     return follows(splits)
 
 
