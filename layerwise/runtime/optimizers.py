@@ -1,7 +1,8 @@
 """Optimizers on split parameters: which ones run, and what happens to one that was built earlier."""
 
+import sys
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, wraps
 from typing import Any, Literal, NoReturn, TypeVar
 
 import torch
@@ -10,13 +11,18 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from layerwise.errors import LayerwiseError
-from layerwise.runtime.split_tensor import SplitTensor, local, shard_of, wrap_shard
+from layerwise.runtime.split_tensor import SplitTensor, local, shard_of, whole, wrap_shard
 
 OptimizerClass = TypeVar("OptimizerClass", bound=type[Optimizer])
 
 CHECKED = (
     "SGD", "Adam", "AdamW", "RMSprop", "Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD", "LBFGS", "Muon", "NAdam",
     "RAdam", "Rprop",
+)  # fmt: skip
+CHECKED_IN_TIMM = (  # by name, so that timm need not be imported
+    "AdaBelief", "Adafactor", "AdafactorBigVision", "AdamP", "AdamWLegacy", "Adan", "Adopt", "Lamb", "LaProp", "Lars",
+    "Lion", "Lookahead", "MADGRAD", "Mars", "Muon", "NAdamLegacy", "NAdamW", "NvNovoGrad", "RAdamLegacy", "RMSpropTF",
+    "SGDP", "SGDW",
 )  # fmt: skip
 _allowed: set[type] = {getattr(torch.optim, name) for name in CHECKED}
 
@@ -34,15 +40,31 @@ def guard_optimizers() -> None:
 
 
 def _check_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if any(kind in _allowed for kind in type(optimizer).__mro__):
+    kinds = type(optimizer).__mro__
+    from_timm = {kind.__name__ for kind in kinds if kind.__module__.startswith("timm.optim.")}
+    checked = not _allowed.isdisjoint(kinds) or not from_timm.isdisjoint(CHECKED_IN_TIMM)
+    if checked and "Muon" not in from_timm:
         return
-    if any(type(p) is SplitTensor for group in optimizer.param_groups for p in group["params"]):
-        name = type(optimizer).__name__
+    if not any(type(p) is SplitTensor for group in optimizer.param_groups for p in group["params"]):
+        return
+    if not checked:
+        name = f"{kinds[0].__module__}.{kinds[0].__qualname__}"
         raise LayerwiseError(
-            f"{name} has not been checked on split parameters. Use one of torch.optim's {', '.join(CHECKED)}; or "
-            f'plan with strategy="data"; or, if it is written in torch operators alone, call '
-            f"`layerwise.runtime.optimizers.allow({name})`."
+            f"{name} has not been checked on split parameters. Use one of torch.optim's {', '.join(CHECKED)}; or one "
+            f'of timm.optim\'s {", ".join(CHECKED_IN_TIMM)}; or plan with strategy="data"; or, if it is written in '
+            f"torch operators alone, call `layerwise.runtime.optimizers.allow({name})`."
         )
+    _orthogonalise_whole_tensors(sys.modules["timm.optim.muon"])
+
+
+@cache
+def _orthogonalise_whole_tensors(muon: Any) -> None:
+    """timm's Muon iterates in bfloat16, and on a DTensor by other operators, which round twice as often.
+
+    That moves the weights by about 1e-3. Given the whole tensor it takes DDP's path, with one gather for dozens.
+    """
+    stock = muon.zeropower_via_newtonschulz
+    muon.zeropower_via_newtonschulz = wraps(stock)(lambda G, *args, **kwargs: stock(whole(G), *args, **kwargs))
 
 
 class _Replaced(nn.Parameter):
