@@ -19,6 +19,7 @@ from layerwise.cost_model.measure_cluster import measure_cluster
 from layerwise.cost_model.nccl_tests import read_runs
 from layerwise.cost_model.presets import preset_for, presets
 from layerwise.errors import LayerwiseError
+from layerwise.files import keep_inputs
 from layerwise.launch.flags import AsJson
 from layerwise.runtime.ranks import join
 from layerwise.units import format_bytes, format_flops, format_rate, format_seconds, parse_bytes
@@ -51,6 +52,7 @@ def cluster(
         if nccl_tests or predict or output or as_json:
             raise LayerwiseError("Name the cluster, as in --gpus h100:4x8.")
         return _list_presets()
+    keep_inputs(output, [spec, *(nccl_tests or ()), *words])
     try:
         chosen = load_cluster(spec)
     except LayerwiseError as error:

@@ -10,7 +10,8 @@ import typer
 
 from layerwise.cost_model.cluster_file import load_cluster
 from layerwise.errors import LayerwiseError
-from layerwise.launch import flags, progress
+from layerwise.files import keep_inputs
+from layerwise.launch import flags, progress, zoo
 from layerwise.launch.api import find_plan
 from layerwise.launch.sources import Source
 from layerwise.launch.terminal import print_plan
@@ -32,6 +33,7 @@ def plan(
     source = Source(model, tuple(inputs or ()), amp, channels_last)
     if "cluster" not in options:
         raise LayerwiseError("Name the cluster, as in --cluster h100:4x8. `layerwise cluster` lists the presets.")
+    keep_inputs(output, [*zoo.files_of(model), options["cluster"]])
     found = dry_run(source, options)
     if output:
         found.save(output)

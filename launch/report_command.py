@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from layerwise.errors import LayerwiseError
+from layerwise.files import keep_inputs
 from layerwise.launch import progress, zoo
 from layerwise.launch.report import tables, what_if, writer
 from layerwise.launch.report.what_if import WhatIf
@@ -38,6 +39,9 @@ def report(
     if not replan and (model or inputs):
         raise LayerwiseError("--model and --input serve only to plan again. Leave them out, or --no-replan.")
     plan = writer.opened(plan_path)
+    source = model or plan.source.get("model")
+    for path in paths.values():
+        keep_inputs(path, zoo.files_of(source) if isinstance(source, str) else ())
     if not as_json:
         print_plan(plan)
     cases = _cases(plan, model, inputs) if replan else WhatIf(missing="They were left out with --no-replan.")

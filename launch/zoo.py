@@ -16,9 +16,11 @@ from typing import Any
 from torch import nn
 
 from layerwise.errors import LayerwiseError, first_line
+from layerwise.files import user_path
 
 FORMS = "torchvision:NAME, timm:NAME, hf:NAME_OR_FOLDER or file.py:function"
-_PACKAGES = {"sklearn": "scikit-learn"}
+HF_WEIGHTS = ("*.safetensors", "*.index.json", "pytorch_model*.bin")
+_PACKAGES = {"sklearn": "scikit-learn", "PIL": "pillow"}
 
 
 def require(module: str, purpose: str) -> Any:
@@ -40,6 +42,15 @@ def library_of(model: str) -> str | None:
     if path.endswith(".py") and function.isidentifier():
         return None
     raise LayerwiseError(f"Unknown model '{model}'. Write {FORMS}.")
+
+
+def files_of(model: str) -> list[Path]:
+    """The files that building a model may read: a user's source and its neighbours, or those of an `hf:` folder."""
+    if model.startswith("hf:"):
+        folder = user_path(model.removeprefix("hf:"))
+        return [path for pattern in ("*config.json", *HF_WEIGHTS) for path in folder.glob(pattern)]
+    path = user_path(model.rpartition(":")[0])
+    return [path, *path.parent.glob("*.py")] if path.suffix == ".py" else []
 
 
 def build(model: str, classes: int | None = None) -> nn.Module:
@@ -89,7 +100,7 @@ def _timm(name: str, settings: dict[str, int]) -> nn.Module:
 def hf_config(name: str) -> Any:
     transformers = require("transformers", f"hf:{name}")
     try:
-        config = transformers.AutoConfig.from_pretrained(str(Path(name).expanduser()), trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(str(user_path(name)), trust_remote_code=False)
     except Exception as error:  # the hub's client has many kinds
         raise LayerwiseError(
             f"Unknown model: cannot read the config of hf:{name} ({summary(error)}). Give a name on the Hugging Face "
@@ -129,7 +140,7 @@ _BUILDERS: dict[str, Callable[[str, dict[str, int]], nn.Module]] = {
 
 def _from_file(model: str, settings: dict[str, int]) -> nn.Module:
     text, _, name = model.rpartition(":")
-    path = Path(text).expanduser().resolve()
+    path = user_path(text).resolve()
     if not path.is_file():
         raise LayerwiseError(f"Unknown model: there is no file {text}. Check the path.")
     try:

@@ -1,14 +1,20 @@
-"""Reading and writing the small text files that users keep: plans, clusters and logs."""
+"""Reading and writing the files that users keep: plans, clusters, logs, reports and weights."""
 
 import codecs
+import contextlib
+import errno
 import os
 import re
 import uuid
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from layerwise.errors import LayerwiseError
 from layerwise.units import format_bytes
+
+File = str | os.PathLike[str]
+Content = str | Callable[[BinaryIO], object]  # text, or a function that writes bytes
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = {
@@ -18,45 +24,111 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")  # a log may hold a stray one; a binary file holds many
+_NO_ROOM = {
+    errno.ENOSPC: "the disk is full",
+    errno.EDQUOT: "the disk is full, as far as your quota goes",
+    errno.EFBIG: "the disk is full, or allows no file of this size",
+}
 
 
-def read_text(path: str | os.PathLike[str], what: str, limit_bytes: int) -> str:
+def user_path(path: File) -> Path:
+    """With `~` as the home folder. Unlike `Path.expanduser`, it takes `~draft` for a name if there is no such user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def read_text(path: File, what: str, limit_bytes: int) -> str:
     """The file's text with `\\n` line ends, however an editor saved it. `what` is a noun such as "plan file"."""
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with user_path(path).open("rb") as file:
             data = file.read(limit_bytes + 1)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise LayerwiseError(f"Cannot read the {what} {path}: {_reason(error)}.") from None
+    except (OSError, ValueError) as error:
+        raise LayerwiseError(f"Cannot read the {what} {path}: {reason(error)}.") from None
     if len(data) > limit_bytes:
         raise LayerwiseError(f"The {what} {path} is over the limit of {format_bytes(limit_bytes)}. Check the path.")
     text = _decode(data)
+    del data
     if text is None or len(_CONTROL.findall(text, 0, 4096)) > min(len(text), 4096) / 50:
         raise LayerwiseError(f"The {what} {path} is not text. Unpack it if it is compressed, or save it as UTF-8.")
-    text = text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    if not text.strip():
+    for old, new in (("\ufeff", ""), ("\r\r\n", "\n"), ("\r\n", "\n"), ("\r", "\n")):
+        text = text.replace(old, new)
+    if not text or text.isspace():
         raise LayerwiseError(f"The {what} {path} is empty.")
     return text.rstrip("\x1a")  # DOS tools end a file with Ctrl-Z
 
 
-def write_text(path: str | os.PathLike[str], text: str) -> None:
-    """Writes UTF-8 so that a reader sees the old file or the new one, never a part."""
+def write_text(path: File, text: str) -> None:
+    write_files({path: text})
+
+
+def write_files(contents: Mapping[File, Content]) -> None:
+    """Replaces no file until all the new ones are whole on disk. Text is written as UTF-8."""
+    drafts: dict[File, tuple[Path, Path]] = {}
     try:
-        target = Path(path).expanduser()
-        if target.exists() and not target.is_file():  # a pipe or a terminal must not be replaced
-            target.write_text(text, encoding="utf-8")
-            return
-        target = target.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-        try:
-            draft.write_text(text, encoding="utf-8", newline="\n")
+        for path, content in contents.items():
+            target = user_path(path)
+            if target.exists() and not target.is_file():  # a pipe or a terminal must not be replaced
+                _fill(target, content)
+                continue
+            target = target.resolve()
+            if target.exists() and not os.access(target, os.W_OK):
+                raise PermissionError(errno.EACCES, "it is read-only")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+            drafts[path] = draft, target
+            _fill(draft, content)
+            sync(draft)
             if target.exists():
                 draft.chmod(target.stat().st_mode)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        for path in drafts:
+            Path.replace(*drafts[path])
     except (OSError, ValueError, RuntimeError) as error:
-        raise LayerwiseError(f"Cannot write {path}: {_reason(error)}.") from None
+        raise LayerwiseError(f"Cannot write {path}: {reason(error)}.") from None
+    finally:
+        for draft, _ in drafts.values():
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+
+def _fill(path: Path, content: Content) -> None:
+    with path.open("wb") as file:
+        if isinstance(content, str):
+            file.write(content.encode())
+        else:
+            content(file)
+
+
+def sync(path: Path) -> None:
+    """Returns once a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def keep_inputs(output: File | None, inputs: Iterable[File | None]) -> None:
+    """Refuses an output that is one of a command's `inputs`, under any of its names."""
+    if output is not None:
+        for path in inputs:
+            if path is not None and same_file(output, path):
+                raise LayerwiseError(f"Writing {output} would overwrite the input {path}. Name another file.")
+
+
+def same_file(one: File, other: File) -> bool:
+    try:
+        return user_path(one).samefile(user_path(other))
+    except OSError:  # one of them is yet to be written
+        return os.path.realpath(user_path(one)) == os.path.realpath(user_path(other))
+
+
+def reason(error: BaseException) -> str:
+    """Why a file could not be read or written. `torch.save` hides the system's error behind one of its own."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, OSError):
+        cause = cause.__cause__ or cause.__context__
+    if cause is None:
+        return str(error)
+    return _NO_ROOM.get(cause.errno or 0) or (cause.strerror or str(cause)).lower()
 
 
 class RepeatedKeyError(ValueError):
@@ -78,7 +150,7 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def cache_folder() -> Path:
     """Where measurements are kept. It may not exist yet; `write_text` makes it."""
     if chosen := os.environ.get("LAYERWISE_CACHE"):
-        return Path(chosen).expanduser()
+        return user_path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "layerwise"
 
 
@@ -92,7 +164,3 @@ def _decode(data: bytes) -> str | None:
         except UnicodeDecodeError:
             continue
     return None
-
-
-def _reason(error: Exception) -> str:
-    return (error.strerror or str(error)).lower() if isinstance(error, OSError) else str(error)

@@ -13,6 +13,7 @@ from layerwise.errors import LayerwiseError
 from layerwise.files import RepeatedKeyError, read_text, without_repeats
 from layerwise.graph.factors import LABELS
 from layerwise.graph.splits import degrees
+from layerwise.json_limits import PIECE_BYTES, check_json
 from layerwise.mesh import Mesh, prime_factors
 from layerwise.program.saved import FATES
 from layerwise.schema import Check, Mismatch, flag, list_of, mapping, number, one_of, optional, record, row, text
@@ -99,9 +100,11 @@ _ONE_ENTRY_A_LINE = ("baselines", "parameters", "layers", "storage", "saved", "f
 def read(path: str | os.PathLike[str]) -> Any:
     content = read_text(path, "plan file", LIMIT_BYTES)
     try:
+        pieces = (content[start : start + PIECE_BYTES].encode() for start in range(0, len(content), PIECE_BYTES))
+        check_json(pieces, LIMIT_DEPTH, LIMIT_LAYERS)
         return json.loads(content, object_pairs_hook=without_repeats)
-    except RecursionError:
-        problem = f"is nested deeper than the limit of {LIMIT_DEPTH} levels"
+    except Mismatch as error:
+        problem = error.problem
     except json.JSONDecodeError as error:
         at_end = error.pos >= len(content.rstrip()) - len("false") or "\n" not in content.rstrip()[error.pos :]
         cut = content.lstrip().startswith("{") and at_end and error.msg != "Extra data"

@@ -1,19 +1,16 @@
 """Writes a plan's reports to files."""
 
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from layerwise import files
 from layerwise.errors import LayerwiseError
-from layerwise.files import write_text
+from layerwise.files import File
 from layerwise.launch.report import page, tables, trace, what_if
 from layerwise.launch.report.what_if import WhatIf
 from layerwise.plan import Plan
-
-File = str | os.PathLike[str]
 
 
 def write_report(
@@ -49,10 +46,12 @@ def opened(plan: Plan | File) -> Plan:
 
 
 def check_paths(paths: Mapping[str, File | None], plan_path: File | None) -> None:
-    taken = {} if plan_path is None else {Path(plan_path).expanduser().resolve(): "the plan"}
+    taken = {} if plan_path is None else {"the plan": plan_path}
     for kind, path in paths.items():
-        if path is not None and (other := taken.setdefault(Path(path).expanduser().resolve(), kind)) != kind:
-            raise LayerwiseError(f"The {kind} report would overwrite {other} in {path}. Give it a file of its own.")
+        if path is not None:
+            if other := next((name for name in taken if files.same_file(path, taken[name])), None):
+                raise LayerwiseError(f"The {kind} report would overwrite {other} in {path}. Give it a file of its own.")
+            taken[kind] = path
 
 
 def write_files(plan: Plan, cases: WhatIf, paths: Mapping[str, File | None]) -> None:
@@ -62,6 +61,4 @@ def write_files(plan: Plan, cases: WhatIf, paths: Mapping[str, File | None]) -> 
         "json": lambda: tables.as_json(plan, cases),
         "trace": lambda: trace.as_json(plan),
     }
-    for kind, path in paths.items():
-        if path is not None:
-            write_text(path, writers[kind]())
+    files.write_files({path: writers[kind]() for kind, path in paths.items() if path is not None})

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from layerwise._torch import TorchDispatchMode, tensor_tables
 from layerwise.errors import LayerwiseError
+from layerwise.files import user_path
 from layerwise.runtime.ranks import Ranks
 from layerwise.runtime.shards import Sharding, dense_strides, from_rank_0
 from layerwise.runtime.weight_files import Weight, open_weights
@@ -34,7 +34,7 @@ def materialise(
     filled: Filled = {}
     ranks.world.same("`weights`", None if weights is None else os.fspath(weights))
     if weights is not None:
-        found = open_weights(Path(weights), ranks.world)
+        found = open_weights(user_path(weights), ranks.world)
         filled = ranks.world.together("reading the weights", lambda: _read(module, found, weights, sharding_of))
     if any(t.is_meta and id(t) not in filled for t in (*module.parameters(), *module.buffers())):
         _initialise(module, ranks, sharding_of, filled)

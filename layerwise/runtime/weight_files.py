@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from layerwise.errors import LayerwiseError
-from layerwise.runtime.archive import MANIFEST, Archive
+from layerwise.runtime.archive import Archive
 from layerwise.runtime.checkpoint import MODEL
+from layerwise.runtime.checkpoint_folder import MANIFEST
 from layerwise.runtime.shards import Sharding
 from layerwise.runtime.world import World
 

@@ -1,9 +1,11 @@
 import gzip
 
 import pytest
+import torch
+from full_disk import room_for
 
 from layerwise.errors import LayerwiseError
-from layerwise.files import cache_folder, read_text, write_text
+from layerwise.files import cache_folder, keep_inputs, read_text, write_files, write_text
 from layerwise.units import format_bytes, format_seconds, parse_bytes, parse_flops, parse_rate, parse_seconds
 
 
@@ -60,6 +62,24 @@ def test_writing_follows_links_and_leaves_no_draft(tmp_path):
     assert [path.read_text() for path in (tmp_path / "new").iterdir()] == ["two"]
     with pytest.raises(LayerwiseError, match="Cannot write"):
         write_text(tmp_path / "new", "three")
+
+
+def test_a_full_disk_replaces_none_of_several_files(tmp_path):
+    write_files({tmp_path / "a": "old", tmp_path / "b": "old"})
+    with pytest.raises(LayerwiseError, match="b: the disk is full"), room_for(1000):
+        write_files({tmp_path / "a": "new", tmp_path / "b": lambda file: torch.save(torch.ones(9999), file)})
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old", "old"]
+
+
+def test_an_input_is_known_under_any_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write_text("~/input", "text")
+    (tmp_path / "soft").symlink_to("input")
+    (tmp_path / "hard").hardlink_to(tmp_path / "input")
+    keep_inputs("~/other", ["~/input", None])
+    for name in ("input", "soft", "hard", "new/../input"):
+        with pytest.raises(LayerwiseError, match="would overwrite the input"):
+            keep_inputs(tmp_path / name, ["~/input"])
 
 
 def test_cache_folder(monkeypatch, tmp_path):
