@@ -1,7 +1,6 @@
 """The options of `parallelize` and `find_plan`, checked."""
 
 import difflib
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -11,6 +10,7 @@ from layerwise.errors import LayerwiseError
 from layerwise.search import strategies
 from layerwise.search.candidates import MOST_SPLITS
 from layerwise.search.fates import POLICIES
+from layerwise.search.memory.host import usable_bytes
 from layerwise.units import parse_bytes
 
 MOST_STREAMS = 16
@@ -71,7 +71,7 @@ class Options:
         return bool(self.fuse or self.memory or self.memory_policy != "auto")
 
     def host_bytes(self, per_node: int) -> int:
-        """Unless given: a rank's share of half of this machine's memory."""
+        """Unless given: a rank's share of half of the memory that this job may use on this machine."""
         if self.host_memory is not None:
             return self.host_memory
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2 // per_node
+        return usable_bytes() // 2 // per_node

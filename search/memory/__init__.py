@@ -1,0 +1,1 @@
+"""What a plan may do to fit in memory."""
