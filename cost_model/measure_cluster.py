@@ -24,6 +24,7 @@ from layerwise.cost_model.presets import preset_for, presets
 from layerwise.errors import LayerwiseError
 from layerwise.files import cache_folder
 from layerwise.mesh import prime_factors
+from layerwise.runtime.ranks import world
 
 T = TypeVar("T")
 Progress = Callable[[str], None]
@@ -43,10 +44,7 @@ def measure_cluster(device: torch.device, progress: Progress | None = None, *, f
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
             stack.callback(torch.cuda.empty_cache)
-        watch = None
-        if dist.is_initialized() and dist.get_world_size() > 1:
-            watch = Stopwatch(device, dist.new_group(backend="gloo"))
-            stack.callback(dist.destroy_process_group, watch.hosts)
+        watch = Stopwatch(device, world()) if world().size > 1 else None
         return _cached_or_measured(device, watch, progress or (lambda message: None), fresh)
 
 
@@ -107,11 +105,7 @@ def _per_node(settings: list[dict[str, Any]]) -> int:
 
 
 def _from_all(value: T, watch: Stopwatch | None) -> list[T]:
-    if watch is None:
-        return [value]
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value, group=watch.hosts)
-    return values
+    return [value] if watch is None else watch.world.exchange("measuring the cluster", value)
 
 
 def _read_cache(path: Path) -> Cluster | None:
@@ -143,8 +137,8 @@ def _still_holds(cluster: Cluster, watch: Stopwatch) -> bool:
     curve = _world_curve(cluster)
     if curve is None or cluster.ranks != dist.get_world_size():
         return False
-    with watch.groups([list(range(cluster.ranks))], cluster.nodes) as world:
-        ratio = watch.seconds("all_reduce", min(curve.sizes_bytes[-1], MAX_BYTES), world) / curve.seconds[-1]
+    with watch.groups([list(range(cluster.ranks))], cluster.nodes) as group:
+        ratio = watch.seconds("all_reduce", min(curve.sizes_bytes[-1], MAX_BYTES), group) / curve.seconds[-1]
     return 1 / _STALE_RATIO < ratio < _STALE_RATIO
 
 
@@ -170,8 +164,8 @@ def _with_links(cluster: Cluster, watch: Stopwatch, progress: Progress) -> Clust
         with watch.groups([ranks[local::per_node] for local in range(per_node)], nodes) as group:
             cards = per_node * alone.seconds[-1] / watch.seconds(alone.kind, alone.sizes_bytes[-1], group)
         cluster = replace(cluster, cards=min(max(cards, 1.0), float(per_node)))
-        with watch.groups([ranks], nodes) as world:
-            cluster = replace(cluster, runs=tuple(watch.curves(world)))
+        with watch.groups([ranks], nodes) as group:
+            cluster = replace(cluster, runs=tuple(watch.curves(group)))
     if cluster.device.kind == "cpu":
         progress("Timing compute beside transfers")
         cluster = _with_lost_compute(cluster, watch)
@@ -183,8 +177,8 @@ def _with_lost_compute(cluster: Cluster, watch: Stopwatch) -> Cluster:
     seconds = {2**p: cluster.seconds("all_to_all", 2.0**p, cluster.ranks, cluster.nodes) for p in range(10, 24)}
     small = min(seconds)
     large = max(size for size in seconds if seconds[size] < seconds[small] + _QUICK_SECONDS or size <= 64 * small)
-    with watch.groups([list(range(cluster.ranks))], cluster.nodes) as world:
-        per_call, in_all = (watch.lost_seconds(size, seconds[size], world) for size in (small, large))
+    with watch.groups([list(range(cluster.ranks))], cluster.nodes) as group:
+        per_call, in_all = (watch.lost_seconds(size, seconds[size], group) for size in (small, large))
     per_byte = (in_all - per_call) / cluster.bytes_sent("all_to_all", float(large - small), cluster.ranks)
     per_byte = max(per_byte, 2 / cluster.device.memory_bytes_per_second)  # under any noise, a byte is copied once
     return replace(cluster, cpu_seconds_per_call=per_call, cpu_seconds_per_byte=per_byte)

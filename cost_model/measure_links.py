@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import secrets
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from layerwise._torch import cuda_sleep
 from layerwise.cost_model.collectives import Curve, Kind
 from layerwise.runtime.exchange import all_gather, reduce_scatter, send_and_receive
+from layerwise.runtime.world import World
 
 MAX_BYTES = 64 * 2**20
 _BATCH_SECONDS = 0.01  # small collectives are timed in batches about this long
@@ -34,9 +36,8 @@ class Group:
 
 
 class Stopwatch:
-    def __init__(self, device: torch.device, hosts: Any) -> None:
-        """`hosts` is a gloo group of all ranks."""
-        self.device, self.hosts = device, hosts
+    def __init__(self, device: torch.device, world: World) -> None:
+        self.device, self.world = device, world
         self.nccl = device.type == "cuda" and "nccl" in str(dist.get_backend())
         # On gloo the runtime builds the other collectives from all-to-all. A neighbour exchange is priced from it too.
         self.kinds: tuple[Kind, ...] = ("all_reduce", "all_to_all")
@@ -45,12 +46,18 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def groups(self, members: list[list[int]], nodes: int) -> Iterator[Group]:
-        """Disjoint groups of one size, which run at once."""
-        ranks = len(members[0])
-        if ranks == dist.get_world_size():
-            yield Group(dist.group.WORLD if self.nccl else self.hosts, ranks, nodes)
+        """Groups of one size, which run at once: a single one, or several that cover the job."""
+        ranks, backend = len(members[0]), "nccl" if self.nccl else "gloo"
+        if ranks == self.world.size and backend in dist.get_backend_config():
+            yield Group(dist.group.WORLD, ranks, nodes)
             return
-        handle, _ = dist.new_subgroups_by_enumeration(members, backend="nccl" if self.nccl else "gloo")
+        mine = next((group for group in members if self.world.rank in group), None)
+        handle: Any
+        if mine is not None and len(members) > 1:
+            handle = self.world.split(mine, self.world.share(secrets.token_hex), backend)
+        else:
+            made = dist.new_group(members[0], self.world.timeout, backend)
+            handle = None if mine is None else made
         yield Group(handle, ranks, nodes)
         self._slowest(0)
         if handle is not None:
@@ -85,12 +92,8 @@ class Stopwatch:
         return statistics.median(times) if kind == "all_to_all" else min(times)
 
     def host_latency_seconds(self) -> float:
-        """gloo's all-gather takes ranks - 1 rounds, and the runtime's exchange takes log2(ranks)."""
-        ranks = dist.get_world_size()
-        mine = torch.zeros(8, dtype=torch.int64, device="cpu")
-        work = partial(dist.all_gather, [mine.clone() for _ in range(ranks)], mine, self.hosts)
-        seconds = min(self._slowest(_median_seconds(work, 11, mine.device)) for _ in range(3))
-        return seconds * math.ceil(math.log2(ranks)) / (ranks - 1)
+        work = partial(self.world.agree, "timing the links")
+        return min(self._slowest(_median_seconds(work, 11, torch.device("cpu"))) for _ in range(3))
 
     def lost_seconds(self, size_bytes: float, alone_seconds: float, group: Group) -> float:
         """The compute that a CPU rank loses to an all-to-all beside it, which takes `alone_seconds` by itself.
@@ -145,9 +148,8 @@ class Stopwatch:
         return self._slowest(began.elapsed_time(ended) / 1e3 / calls)
 
     def _slowest(self, seconds: float) -> float:
-        value = torch.tensor([seconds], dtype=torch.float64, device="cpu")
-        dist.all_reduce(value, dist.ReduceOp.MAX, group=self.hosts)
-        return max(value.item(), 1e-8)
+        nanoseconds = max(self.world.agree("timing the links", (round(seconds * 1e9),)))[0]
+        return max(nanoseconds / 1e9, 1e-8)
 
 
 def _median_seconds(work: Callable[[], object], calls: int, device: torch.device, pause_seconds: float = 0) -> float:

@@ -5,6 +5,7 @@ from layerwise.graph.check import check_rule
 from layerwise.graph.factors import Rule, Span, rule
 from layerwise.launch.api import find_plan, parallelize
 from layerwise.plan import Plan
+from layerwise.runtime import restarts as _restarts
 from layerwise.runtime.checkpoint import load, save
 from layerwise.runtime.state import full_state_dict, gathered
 
@@ -12,3 +13,5 @@ __all__ = [
     "FallbackWarning", "LayerwiseError", "Plan", "Rule", "Span", "check_rule", "find_plan", "full_state_dict",
     "gathered", "load", "parallelize", "rule", "save",
 ]  # fmt: skip
+
+_restarts.separate_attempts()

@@ -18,6 +18,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -38,6 +39,49 @@ def group_timeout(group: torch.distributed.ProcessGroup) -> timedelta:
 def abort_groups() -> None:
     """Ends every process group, and the collectives that are running in them."""
     torch.distributed.distributed_c10d._abort_process_group()
+
+
+def after_rendezvous(change: Callable[[Any, int, int], Any]) -> None:
+    """`init_process_group`, however it was imported, uses `change(store, rank, size)` for the store that it finds."""
+    c10d: Any = torch.distributed.distributed_c10d
+    stock = c10d.rendezvous
+
+    def rendezvous(*args: Any, **kwargs: Any) -> Iterator[tuple[Any, int, int]]:
+        for store, rank, size in stock(*args, **kwargs):
+            yield change(store, rank, size), rank, size
+
+    c10d.rendezvous = rendezvous
+
+
+def named_group(name: str, members: list[int], timeout: timedelta, backend: str | None) -> Any:
+    """A group that only its members make. torch's own names for those depend on what other groups a rank is in."""
+    with patched(torch.distributed.distributed_c10d, "_process_group_name", lambda *args, **kwargs: name):
+        return torch.distributed.new_group(members, timeout, backend, use_local_synchronization=True)
+
+
+def lazy_device_mesh(
+    device_type: str, ranks: torch.Tensor, names: tuple[str, ...], group: Callable[[int], Any]
+) -> DeviceMesh:
+    """A mesh that calls `group(axis)` only when DTensor's own collectives need it."""
+    mesh = DeviceMesh(device_type, ranks, mesh_dim_names=names, _init_backend=False)
+
+    class GroupNames:
+        def __len__(self) -> int:
+            return len(names)
+
+        def __getitem__(self, axis: int) -> Any:
+            made = group(axis)
+            mesh._pg_registry[made.group_name] = made
+            return made.group_name
+
+        def copy(self) -> list[Any]:
+            return [self[axis] for axis in range(len(self))]
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return list, (self.copy(),)
+
+    mesh._dim_group_names = cast(Any, GroupNames())
+    return mesh
 
 
 def tensors_seen_by_ddp(output: object) -> list[torch.Tensor]:

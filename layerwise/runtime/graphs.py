@@ -16,6 +16,7 @@ from layerwise import _torch
 from layerwise.garbage import without_collection
 from layerwise.graph.ir import Value
 from layerwise.program.tasks import Task
+from layerwise.runtime.cuda.watchdog import Watchdog
 from layerwise.runtime.executor import Executor
 from layerwise.runtime.launcher import Launcher
 from layerwise.runtime.ranks import on_shutdown
@@ -130,6 +131,9 @@ class Graphed:
         # An input's gradient usually outlives the step, so it is copied out.
         gradients = zip(executor.program.gradients, self.tape.gradients, strict=True)
         self._lent = [value.kind == "parameter" and view.buffer.storage is None for value, view in gradients]
+        communicates = any(kernel.lane == "link" for kernel in (*self.tape.forward, *self.tape.backward))
+        watched = communicates and pool.world.size > 1 and self.device.type == "cuda"
+        self._replay = Watchdog(pool.world, self.device).replay if watched else torch.cuda.CUDAGraph.replay
         pool.members.add(self)
         on_shutdown(self._destroy)
 
@@ -161,7 +165,7 @@ class Graphed:
                 events = [torch.cuda.Event(enable_timing=True) for _ in range(TRIALS + 1)]
                 for event in events:
                     for graph in self.graphs:
-                        graph.replay()
+                        self._replay(graph)
                     event.record()
                 torch.cuda.synchronize(self.device)
             times = sorted(a.elapsed_time(b) for a, b in pairwise(events))
@@ -274,7 +278,7 @@ class Graphed:
             member.take_back()
         for value, static in self.inputs.items():
             static.copy_(given[value])
-        self.graphs[0].replay()
+        self._replay(self.graphs[0])
         lease = Lease()
         self.pool.lease = weakref.ref(lease)
         return [output.clone() for output in self._outputs], lease
@@ -288,7 +292,7 @@ class Graphed:
             self.zeroed[index] = gradient is None
         for task, static in self.carry.items():
             static.copy_(carry[task]) if task in carry else static.zero_()
-        self.graphs[1].replay()
+        self._replay(self.graphs[1])
         self.pool.lease = None
         if self.lends:
             return [t.data if lent else t.clone() for t, lent in zip(self._gradients, self._lent, strict=True)]

@@ -40,7 +40,6 @@ def distribute(
     split = any(sharding.is_cut for sharding in shardings.values())
     if split:
         guard_optimizers()
-        _ = ranks.device_mesh  # collective, so it cannot wait until ranks read their files alone
     places: dict[int, list[tuple[dict[str, Any], str]]] = {}
     for part in module.modules():
         for table in tensor_tables(part):

@@ -12,16 +12,15 @@ import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache, cached_property
-from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.rendezvous import rendezvous
 
-from layerwise._torch import abort_groups, group_timeout
+from layerwise._torch import abort_groups, group_timeout, lazy_device_mesh
 from layerwise.errors import LayerwiseError
 from layerwise.mesh import Axes, Mesh
+from layerwise.runtime.cuda import nccl
 from layerwise.runtime.world import World
 
 __all__ = ["Ranks", "World", "abandon", "join", "on_shutdown", "world"]
@@ -42,6 +41,7 @@ def join(device: torch.device | None = None) -> torch.device:
         device = torch.device("cuda" if torch.cuda.is_available() and not cpu_only else "cpu")
     if device.type == "cuda":
         device = _select_gpu(device)
+        nccl.leave_buffers_unregistered()
     if launched and not dist.is_initialized():
         _create_group(device)
     _watch_shutdown()
@@ -59,26 +59,16 @@ def _select_gpu(device: torch.device) -> torch.device:
 
 
 def _create_group(device: torch.device) -> None:
-    if device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count():
-        # NCCL refuses two ranks on one GPU unless it takes them for separate hosts.
-        os.environ["NCCL_HOSTID"] = os.environ["RANK"]
-        if os.environ["LOCAL_WORLD_SIZE"] == os.environ["WORLD_SIZE"]:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            os.environ.setdefault("NCCL_IB_DISABLE", "1")
-    timeout = _chosen_timeout()
     try:
-        store, rank, size = next(rendezvous("env://", timeout=timeout or dist.default_pg_timeout))
-        # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-        store = dist.PrefixStore(f"attempt {attempt}", store)  # type: ignore[attr-defined]
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_chosen_timeout())
+        assert dist.group.WORLD is not None
+        _created.add(dist.group.WORLD)
+        if device.type == "cuda":  # NCCL starts at the first collective
+            nccl.allow_shared_gpus(dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size(), device)
     except (RuntimeError, ValueError) as error:
         raise LayerwiseError(
             f"Rank {os.environ['RANK']} could not join the other ranks: {error}. Start every rank with torchrun."
         ) from error
-    assert dist.group.WORLD is not None
-    _created.add(dist.group.WORLD)
 
 
 def _chosen_timeout() -> timedelta | None:
@@ -189,19 +179,17 @@ class Ranks:
             raise LayerwiseError("This run is one rank with no process group. Start it with torchrun.")
         if self.mesh.degree(axes) == self.world.size:
             return self.world.group
-        firsts = (rank for rank in range(self.world.size) if self.mesh.index(rank, axes) == 0)
-        members = tuple(tuple(self.mesh.group(first, axes)) for first in firsts)
-        if members not in self.world.subgroups:
-            mine, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in members], timeout=self.world.timeout)
-            self.world.subgroups[members] = cast(dist.ProcessGroup, mine)
-        return self.world.subgroups[members]
+        members = self.mesh.group(self.rank, axes)
+        pattern = tuple(rank - members[0] for rank in members)
+        if pattern not in self.world.subgroups:
+            self.world.subgroups[pattern] = self.world.split(members, f"along {hash(pattern)}")
+        return self.world.subgroups[pattern]
 
     @cached_property
     def device_mesh(self) -> DeviceMesh:
-        """The mesh as DTensor wants it. Collective on first use."""
-        sizes = self.mesh.sizes or (1,)
-        groups = [self.group((axis,)) for axis in self.mesh.axes] or [self.group(())]
+        """The mesh as DTensor wants it."""
+        sizes, axes = self.mesh.sizes or (1,), self.mesh.axes
         with torch.device("cpu"), torch.inference_mode(False):
             ranks = torch.arange(self.mesh.ranks).view(sizes)
             names = tuple(f"axis{axis}" for axis in range(len(sizes)))
-            return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=names)
+            return lazy_device_mesh(self.device.type, ranks, names, lambda axis: self.group(axes[axis : axis + 1]))

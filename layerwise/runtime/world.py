@@ -1,8 +1,12 @@
-"""How ranks check that they are in step, on a gloo group beside the one that carries tensors."""
+"""How ranks check that they are in step, on a gloo group beside the one that carries tensors.
+
+A rank is connected only to those that are a power of two away: 19 of 1,024.
+"""
 
 import contextlib
 import hashlib
 import json
+import os
 import pickle
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -14,6 +18,7 @@ import numpy.typing as npt
 import torch
 import torch.distributed as dist
 
+from layerwise._torch import named_group
 from layerwise.errors import LayerwiseError
 
 T = TypeVar("T")
@@ -22,6 +27,8 @@ _MAX_VALUES = 6
 _NAME_WORDS = 12  # 96 bytes of a call's name
 _WHILE_ALIVE = timedelta(days=7)  # a dead peer closes its socket, which ends the wait at once
 _ROLL_CALL_SECONDS = 1.0
+_UNUSED_TAG = 1
+_LAZY_GLOO = "TORCH_GLOO_LAZY_INIT"
 _REMEDY = (
     "Every rank must make the same calls in the same order. To evaluate, generate or inspect weights on one rank, "
     "enter `with layerwise.gathered(model) as plain:` on all ranks and use `plain` there."
@@ -41,16 +48,23 @@ class World:
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         self.group, self.timeout = group, timeout
         self.fault: str | None = None  # once set, the side group's sockets are closed for good
-        self.subgroups: dict[tuple[tuple[int, ...], ...], dist.ProcessGroup] = {}
+        self.subgroups: dict[tuple[int, ...], dist.ProcessGroup] = {}  # by the members' distances from the first
         self.side: Any = None
+        self._distances = [2**power for power in range((self.size - 1).bit_length())]
         if self.size > 1:
             try:
-                self.side = dist.new_group(backend="gloo", timeout=timeout)
+                self.side = _unconnected_group(timeout)
+                self._pass_around(np.zeros(1), timeout)  # connects now, so that a death shows at once
             except RuntimeError as error:
                 raise LayerwiseError(f"Not all ranks reached their first layerwise call: {error}. {_REMEDY}") from error
 
     def __deepcopy__(self, memo: dict[int, object]) -> "World":
         return self
+
+    def split(self, members: list[int], label: str, backend: str | None = None) -> dist.ProcessGroup:
+        """This rank's group, of several that cover the job. `label` is the same on all ranks, and never used again."""
+        group: dist.ProcessGroup = named_group(f"layerwise {label} from {members[0]}", members, self.timeout, backend)
+        return group
 
     def agree(self, what: str, values: tuple[int, ...] = (), *, patient: bool = False) -> list[tuple[int, ...]]:
         """Checks that all ranks are in the call named `what`, and returns each one's `values`.
@@ -130,15 +144,16 @@ class World:
         return received[0]
 
     def _spread(self, data: bytes) -> bytes:
-        """Rank 0's bytes, down a binary tree."""
+        """Rank 0's bytes, down a binomial tree."""
         size = np.array([len(data)], np.int64)
         body = np.frombuffer(data, np.uint8).copy()
         try:
             if self.rank:
-                self.side.recv([torch.from_numpy(size)], (self.rank - 1) // 2, 0).wait(_WHILE_ALIVE)
+                parent = self.rank - 2 ** (self.rank.bit_length() - 1)
+                self.side.recv([torch.from_numpy(size)], parent, 0).wait(_WHILE_ALIVE)
                 body = np.empty(size[0], np.uint8)
-                self.side.recv([torch.from_numpy(body)], (self.rank - 1) // 2, 0).wait(self.timeout)
-            for child in range(2 * self.rank + 1, min(2 * self.rank + 3, self.size)):
+                self.side.recv([torch.from_numpy(body)], parent, 0).wait(self.timeout)
+            for child in (self.rank + far for far in self._distances if self.rank < far < self.size - self.rank):
                 for part in (size, body):
                     self.side.send([torch.from_numpy(part)], child, 0).wait(self.timeout)
         except RuntimeError as error:
@@ -146,39 +161,53 @@ class World:
         return body.tobytes()
 
     def _all_gather(self, what: str, row: npt.NDArray[Any], timeout: timedelta) -> npt.NDArray[Any]:
-        """Bruck's all-gather: log2(size) rounds, where gloo's own ring takes size - 1."""
         if self.fault:
             raise LayerwiseError(self.fault)
-        rows = np.empty((self.size, len(row)), row.dtype)  # rows[i] is from rank (self.rank + i) % size
-        rows[0], held = row, 1
         try:
-            while held < self.size:
-                count = min(held, self.size - held)
-                arrival = self.side.recv(
-                    [torch.from_numpy(rows[held : held + count])], (self.rank + held) % self.size, 0
-                )
-                departure = self.side.send([torch.from_numpy(rows[:count])], (self.rank - held) % self.size, 0)
-                arrival.wait(timeout)
-                departure.wait(timeout)
-                held += count
+            return self._pass_around(row, timeout)
         except RuntimeError as error:
             raise self._fail(what, error) from error
+
+    def _pass_around(self, row: npt.NDArray[Any], timeout: timedelta) -> npt.NDArray[Any]:
+        """Bruck's all-gather: log2(size) rounds, where gloo's own ring takes size - 1."""
+        rows = np.empty((self.size, len(row)), row.dtype)  # rows[i] is from rank (self.rank + i) % size
+        rows[0] = row
+        for held in self._distances:
+            count = min(held, self.size - held)
+            arrival = self.side.recv([torch.from_numpy(rows[held : held + count])], (self.rank + held) % self.size, 0)
+            departure = self.side.send([torch.from_numpy(rows[:count])], (self.rank - held) % self.size, 0)
+            arrival.wait(timeout)
+            departure.wait(timeout)
         return np.concatenate((rows[self.size - self.rank :], rows[: self.size - self.rank]))
 
-    def _fail(self, what: str, error: RuntimeError) -> LayerwiseError:
-        """Finds the cause by a roll call in the store: a rank that is dead or elsewhere does not answer."""
-        timed_out, absent, first = "Timed out" in str(error), [], ""
+    def roll_call(self) -> str:
+        """After a fault, and not collective: names the ranks that do not call this too, being dead or elsewhere."""
+        absent: set[int] = set()
         with contextlib.suppress(RuntimeError):  # the store may have died with its host
             store = self.side.get_group_store()
-            store.set(f"present/{self.rank}", "")
+            store.append("present", f"{self.rank} ")
+            self._hang_up()
+            time.sleep(_ROLL_CALL_SECONDS)
+            absent = set(range(self.size)) - set(map(int, store.get("present").split()))
+        return name_ranks(sorted(absent)) if absent else "another rank"
+
+    def _hang_up(self) -> None:
+        """Wakes the ranks that wait for this one. gloo has no call for it, but closes all its sockets at a timeout."""
+        for peer in {(self.rank + sign * far) % self.size for far in self._distances for sign in (1, -1)}:
+            with contextlib.suppress(RuntimeError):
+                self.side.recv([torch.from_numpy(np.zeros(1))], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+    def _fail(self, what: str, error: RuntimeError) -> LayerwiseError:
+        timed_out, first = "Timed out" in str(error), ""
+        store = self.side.get_group_store()
+        with contextlib.suppress(RuntimeError):
             if timed_out:
                 store.set("timed out", "")
             if store.check(["fault"]):
                 first = store.get("fault").decode()
-            time.sleep(_ROLL_CALL_SECONDS)
-            absent = [rank for rank in range(self.size) if not store.check([f"present/{rank}"])]
+        who = self.roll_call()
+        with contextlib.suppress(RuntimeError):
             timed_out = store.check(["timed out"])
-        who = name_ranks(absent) if absent else "another rank"
         seconds = self.timeout.total_seconds()
         cause = (
             f"{who} did not arrive within {seconds:g} s (LAYERWISE_TIMEOUT sets this)"
@@ -187,8 +216,18 @@ class World:
         )
         self.fault = first or f"Rank {self.rank} is in {what}, but {cause}. {_REMEDY}"
         with contextlib.suppress(RuntimeError):
-            self.side.get_group_store().set("fault", self.fault)  # for a rank that arrives late
+            store.set("fault", self.fault)  # for a rank that arrives late
         return LayerwiseError(self.fault)
+
+
+def _unconnected_group(timeout: timedelta) -> Any:
+    """A gloo group of all ranks, in which two connect when they first talk."""
+    before = os.environ.get(_LAZY_GLOO)
+    os.environ[_LAZY_GLOO] = "1"
+    try:
+        return dist.new_group(backend="gloo", timeout=timeout)
+    finally:
+        os.environ.pop(_LAZY_GLOO) if before is None else os.environ.update({_LAZY_GLOO: before})
 
 
 def _portable(error: Exception) -> Exception:

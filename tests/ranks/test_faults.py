@@ -8,12 +8,15 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from pool import RankError
 from stored import Stored, assert_same, network, train
+from torch.distributed.tensor import DTensor
 
 from layerwise import LayerwiseError
 from layerwise.mesh import Mesh
@@ -53,6 +56,59 @@ def groups_follow_the_mesh():
 
 def test_groups_follow_the_mesh(ranks):
     ranks(4).run(groups_follow_the_mesh)
+
+
+def makes_only_the_groups_in_use():
+    world()
+    dist.new_group([0])  # torch 2.11 would name a group by how many others a rank is in
+    with mock.patch.object(dist, "new_group", wraps=dist.new_group) as new_group:
+        model = Stored(network())
+        assert new_group.call_count == 0
+        total = torch.tensor(dist.get_rank())
+        dist.all_reduce(total, group=model.ranks.group((1,)))
+        assert (new_group.call_count, total) == (1, sum(model.ranks.mesh.group(dist.get_rank(), (1,))))
+    for split, plain in zip(model.parameters(), network().parameters(), strict=True):
+        stock = DTensor.from_local(
+            split.to_local().detach(), split.device_mesh, split.placements, shape=split.shape, stride=split.stride()
+        )
+        assert torch.equal(stock.full_tensor(), plain)
+
+
+def open_sockets():
+    return {path.resolve().name for path in Path("/proc/self/fd").iterdir() if path.is_socket()}
+
+
+def connections():
+    before = open_sockets()
+    assert world().share(lambda: "plan") == "plan"
+    assert world().exchange("a call", dist.get_rank()) == list(range(6))
+    return len(open_sockets() - before) - 1  # one listens
+
+
+def the_last_dies(folder):
+    dist.barrier()
+    if dist.get_rank() == 5:
+        os._exit(1)
+    with pytest.raises(LayerwiseError, match="but rank 5 died"):  # also on rank 2, which has no connection to it
+        world().agree("a forward call")
+    (folder / f"told-{dist.get_rank()}").touch()
+
+
+def saves_and_loads(folder):
+    save(folder, Stored(network(1)))
+    model = Stored(network(2), 2)
+    load(folder, model)
+    assert_same(model.parameters(), network(1).parameters())
+
+
+def test_six_ranks_need_few_connections_and_groups(doomed, tmp_path, monkeypatch):
+    assert doomed(6).run(connections) == [4] * 6
+    doomed(6).run(makes_only_the_groups_in_use)
+    doomed(6).run(saves_and_loads, tmp_path / "run")
+    monkeypatch.setattr("pool.GRACE_SECONDS", 60)
+    with pytest.raises(RankError, match="rank 5: the process died"):
+        doomed(6).run(the_last_dies, tmp_path)
+    assert len(list(tmp_path.glob("told-*"))) == 5
 
 
 def one_is_absent():
