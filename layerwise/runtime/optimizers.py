@@ -90,17 +90,23 @@ def retire(parameter: nn.Parameter) -> None:
     parameter.__class__ = _Replaced
 
 
+def state_of(optimizer: Optimizer) -> dict[Tensor, Any]:
+    """timm's Lookahead leaves its own empty, and keeps everything in that of the optimizer that it wraps."""
+    return getattr(optimizer, "_base_optimizer", optimizer).state
+
+
 def repoint(optimizer: Optimizer, mapping: Mapping[nn.Parameter, nn.Parameter]) -> None:
     """Makes `optimizer` step the new parameters. State that it already has is cut like them."""
+    states = state_of(optimizer)
     for group in optimizer.param_groups:
         on_device = group.get("fused") or group.get("capturable")
         for index, old in enumerate(group["params"]):
             if old not in mapping:
                 continue
             new = group["params"][index] = mapping[old]
-            if old in optimizer.state:
-                state = optimizer.state.pop(old)
-                optimizer.state[new] = {
+            if old in states:
+                state = states.pop(old)
+                states[new] = {
                     key: value if key == "step" and not on_device else _place(key, value, new)
                     for key, value in state.items()
                 }
