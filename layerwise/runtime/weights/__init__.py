@@ -1,0 +1,1 @@
+"""Where the weights of a model on the meta device come from."""
