@@ -130,6 +130,7 @@ class Rule:
     replay: Callable[[Arguments, Sequence[torch.Tensor]], torch.Tensor] | None = None  # result 0 from the others
     private_bytes: int | None = None  # overrides what the capturing device's kernel was seen to save
     positional: frozenset[str] = frozenset()  # factors whose range `local` reads, beyond the shapes
+    dense: bool = False  # a kernel of torch's refuses some strides, so operands come as the model laid them out
     # layerwise fills in the rest.
     completes: frozenset[str] = frozenset()  # factors along which a result that lacks them is already whole
     all_replicas: frozenset[int] = frozenset()  # operands that arrive with every replica's, stacked

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerwise.graph import operators
+from layerwise.graph import operators, strides
 from layerwise.graph.factors import Operand
 from layerwise.graph.ir import Graph, Value
 from layerwise.program.tasks import Program
@@ -86,7 +86,7 @@ def fold_constants(graph: Graph, device: torch.device) -> dict[Value, Tensor]:
     found = {value: value.data for value in values if value.kind == "constant" and value.data is not None}
     with plain_modes(device):
         for layer in graph.constants:
-            tensors = [found[value] for value in layer.operands]
+            tensors = strides.arranger(layer)([found[value] for value in layer.operands])
             arguments = operators.substitute(layer.arguments, Operand, lambda o, tensors=tensors: tensors[o.index])  # type: ignore[misc]
             with torch.autocast(device.type, layer.autocast, enabled=layer.autocast is not None):
                 found.update(zip(layer.results, operators.invoke(layer.op, arguments, layer.writes), strict=True))

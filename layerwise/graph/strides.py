@@ -1,0 +1,54 @@
+"""Gives an operator that minds strides its operands as the model laid them out.
+
+A program does not keep strides: a tensor of one number takes no memory, and a shard may be a view of a buffer.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from layerwise import _torch
+from layerwise.graph.ir import Layer
+
+aten = torch.ops.aten
+# These read neighbouring elements as one, so they also mind the offset, and the strides of dims of size 1.
+REINTERPRETING = {
+    aten.view.dtype,
+    aten.view_copy.dtype,
+    aten.view_as_complex.default,
+    aten.view_as_complex_copy.default,
+}
+
+
+def minds_strides(layer: Layer) -> bool:
+    """An operator that is not torch's own, or has no rule, may call `view` or a kernel that wants dense memory."""
+    if not isinstance(layer.op, _torch.OpOverload):
+        return not layer.has_rule and layer.op.__module__ != "layerwise.graph.operators"
+    if layer.op.is_view or layer.op.namespace == "layerwise":
+        return False
+    return layer.rule.dense or not layer.has_rule or layer.op.namespace != "aten"
+
+
+def arranger(layer: Layer) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
+    """Maps operands, or shards of them, to what the layer's operator can take. It copies only where it must."""
+    if layer.op in REINTERPRETING:
+        size_bytes = layer.results[0].dtype.itemsize
+        return lambda tensors: [aligned(tensors[0], size_bytes)]
+    if not minds_strides(layer):
+        return lambda tensors: tensors
+    orders = [value.order for value in layer.operands]
+    return lambda tensors: [*map(dense, tensors, orders), *tensors[len(orders) :]]
+
+
+def dense(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    if (ordered := tensor.permute(list(order))).is_contiguous():
+        return tensor
+    return ordered.contiguous().permute([order.index(dim) for dim in range(len(order))])
+
+
+def aligned(tensor: Tensor, size_bytes: int) -> Tensor:
+    """Such that every run of `size_bytes` along the last dim can be read as one element."""
+    steps = (int(tensor.storage_offset()), *tensor.stride()[:-1])
+    fits = tensor.stride()[-1:] == (1,) and not any(step * tensor.itemsize % size_bytes for step in steps)
+    return tensor if fits or size_bytes == tensor.itemsize else tensor.clone(memory_format=torch.contiguous_format)
