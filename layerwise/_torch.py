@@ -211,6 +211,15 @@ scoped_library = torch.library._scoped_library
 wrapper_tensor = torch.Tensor._make_wrapper_subclass
 
 
+@functools.cache
+def vmap_loops_over(op: Callable[..., Any]) -> bool:
+    """Whether it is an operator of torch's without a batching rule, over which `vmap` loops with a warning."""
+    if not isinstance(op, OpOverload) or op.namespace != "aten":
+        return False
+    keys = "FuncTorchBatched", "FuncTorchBatchedDecomposition"
+    return not any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+
+
 def saved_tensor_hooks() -> Any:
     """The innermost `saved_tensors_hooks` pair, which `torch.utils.checkpoint` installs; else None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)

@@ -97,10 +97,11 @@ def natural_storage(value: Value, spans: Spans, split: Split, mesh: Mesh) -> Sto
 
 @cache
 def holds(shape: tuple[int, ...], storage: Storage, mesh: Mesh) -> bool:
+    """Whether no shard is empty, as every shard of an empty tensor would be."""
     cuts = (
         (dim, tuple(size for size, own in zip(mesh.sizes, storage, strict=True) if own == dim)) for dim in set(storage)
     )
-    return all(fills(shape[dim], parts) for dim, parts in cuts if dim is not None)
+    return all(0 not in shape and fills(shape[dim], parts) for dim, parts in cuts if dim is not None)
 
 
 @cache

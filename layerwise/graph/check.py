@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from layerwise.errors import LayerwiseError
 from layerwise.graph import operators
 from layerwise.graph.capture import capture
 from layerwise.graph.factors import Operand
-from layerwise.graph.ir import Graph, Layer, Value
+from layerwise.graph.ir import Autograd, Graph, Layer, Value
 from layerwise.graph.layout import Layout
 from layerwise.graph.local import Placed
 from layerwise.graph.splits import all_splits, degrees
@@ -71,39 +71,82 @@ def whole(layer: Layer, operands: Sequence[Tensor]) -> list[Tensor]:
         return operators.invoke(layer.op, arguments, layer.writes)
 
 
+class Trial(NamedTuple):
+    """A layer under one split, beside the whole operator. Both lists hold the results, then the gradients."""
+
+    step: Placed
+    operands: list[Tensor]  # with the replicas on a first dim
+    found: list[Tensor]
+    expected: list[Tensor]
+
+    @property
+    def names(self) -> list[str]:
+        layer = self.step.layer
+        gradients = (f"the gradient of operand {index}" for index in layer.autograd.trained)
+        return [*(f"result {index}" for index in range(len(layer.results))), *gradients]
+
+
+def where(step: Placed) -> str:
+    layer = step.layer
+    return (
+        f"{layer.op_name} (layer '{layer.name}') split as {degrees(step.split, step.mesh)}, {step.replicas} replica(s)"
+    )
+
+
 def check_layer(
     graph: Graph, layer: Layer, examples: list[Tensor], meshes: Sequence[Sequence[int]]
 ) -> Iterator[dict[str, int]]:
+    for trial in trials(graph, layer, examples, meshes):
+        for name, got, want in zip(trial.names, trial.found, trial.expected, strict=True) if not layer.random else ():
+            if not agree(got, want):
+                raise LayerwiseError(f"The rule is wrong for {where(trial.step)}: {name} differs. Correct the rule.")
+        if trial.step.replicas == 1:
+            yield degrees(trial.step.split, trial.step.mesh)
+
+
+def trials(
+    graph: Graph, layer: Layer, examples: list[Tensor], meshes: Sequence[Sequence[int]], counts: Sequence[int] = (1, 2)
+) -> Iterator[Trial]:
+    """One replica runs unsplit and on every mesh. Two run on the first mesh, with operands at awkward strides."""
     # Operands that are one tensor may still be cut differently, and each has a gradient of its own.
     layer = replace(layer, operands=[replace(value) for value in layer.operands])
     together = layer.rule.two_pass is not None and layer.rule.two_pass.across_replicas
-    for replicas in (1,) if together else (1, 2):
-        stacks = [
-            replicate(tensor, 1 if v.shared else replicas) for v, tensor in zip(layer.operands, examples, strict=True)
-        ]
+    observed: dict[object, Autograd] = {}
+    for replicas in (1,) if together else counts:
+        stacks = [replicate(t, 1 if v.shared else replicas) for v, t in zip(layer.operands, examples, strict=True)]
+        if replicas > 1 and not takes(layer, [stack[-1] for stack in stacks]):
+            stacks = [torch.stack([stack[0]] * len(stack)) for stack in stacks]
         leaves = [stacks[index].requires_grad_() for index in layer.autograd.trained]
         rows = [whole(layer, [stack[replica % len(stack)] for stack in stacks]) for replica in range(replicas)]
         expected = [torch.stack(column) for column in zip(*rows, strict=True)]
         seeds = {index: torch.randn_like(expected[index]) for index in layer.autograd.outputs}
         expected += gradients(expected, seeds, leaves)
-        names = [f"result {index}" for index in range(len(layer.results))]
-        names += [f"the gradient of operand {index}" for index in layer.autograd.trained]
         for mesh in (Mesh(tuple(sizes)) for sizes in (((), *meshes) if replicas == 1 else meshes[:1])):
             for split in all_splits(layer, mesh, replicas):
-                where = f"{layer.op_name} (layer '{layer.name}') split as {degrees(split, mesh)}, {replicas} replica(s)"
-                values = dict(zip(layer.operands, stacks, strict=True))
+                step = Placed(layer, split, mesh, replicas)
+                values = dict(zip(layer.operands, map(scattered, stacks) if replicas > 1 else stacks, strict=True))
                 try:
-                    for step in expand(Placed(layer, split, mesh, replicas), graph.device, {}):
-                        run_shards(step, values, graph)
+                    for part in expand(step, graph.device, observed):
+                        run_shards(part, values, graph)
                     found = [values[value] for value in layer.results]
                     found += gradients(found, seeds, leaves)
                 except (RuntimeError, IndexError, ValueError, LayerwiseError) as error:
-                    raise LayerwiseError(f"The rule fails for {where}: {error}. Correct the rule.") from error
-                for name, got, want in zip(names, found, expected, strict=True) if not layer.random else ():
-                    if not agree(got, want):
-                        raise LayerwiseError(f"The rule is wrong for {where}: {name} differs. Correct the rule.")
-                if replicas == 1:
-                    yield degrees(split, mesh)
+                    raise LayerwiseError(f"The rule fails for {where(step)}: {error}. Correct the rule.") from error
+                yield Trial(step, stacks, found, expected)
+
+
+def takes(layer: Layer, operands: Sequence[Tensor]) -> bool:
+    try:
+        whole(layer, operands)
+    except RuntimeError:  # such as a matrix that is no longer positive definite
+        return False
+    return True
+
+
+def scattered(stack: Tensor) -> Tensor:
+    """The same numbers with the dims reversed in memory, gaps between them, and an odd offset."""
+    backwards = [0, *range(stack.ndim - 1, 0, -1)]
+    return torch.stack([stack.permute(backwards)] * 2, -1)[..., 1].permute(backwards)
 
 
 def replicate(tensor: Tensor, count: int) -> Tensor:
@@ -136,7 +179,8 @@ def run_shards(step: Placed, values: Tensors, graph: Graph) -> None:
             if (result.shape, result.dtype) != (wanted := (layout.shape(mesh, rank), total.dtype)):
                 raise LayerwiseError(f"a shard gives {(tuple(result.shape), result.dtype)} in place of {wanted}")
             if mesh.index(rank, layout.copy_axes(mesh)) == 0:
-                total[region(layout, mesh, rank)] += result
+                part = total[region(layout, mesh, rank)]
+                (part.add_ if mesh.index(rank, layout.partial) else part.copy_)(result.reshape(part.shape))
     values.update(zip(layer.results, totals, strict=True))
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerwise.graph import operators
+from layerwise import _torch
+from layerwise.graph import operators, strides
 from layerwise.graph.factors import ONCE, REPLICA, Arguments, Operand, Range, Shard, Span, spans
 from layerwise.graph.ir import Layer, Value
 from layerwise.graph.layout import Layout, cut
@@ -95,9 +96,10 @@ class Placed:
         folded = held > 1 and not replay and folds(layer)
         shard = self.shard(rank, compact, held if folded else 1)
         mute = self._muted(rank)
-        count = len(layer.operands)
+        count, arrange = len(layer.operands), strides.arranger(layer)
 
-        def one(tensors: Sequence[Tensor]) -> list[Tensor]:
+        def one(given: Sequence[Tensor]) -> list[Tensor]:
+            tensors = arrange(given)
             arguments = SimpleNamespace(**operators.substitute(layer.arguments, Operand, lambda o: tensors[o.index]))
             if replay and rule.replay is not None:
                 return [rule.replay(arguments, tensors[count:])]
@@ -108,7 +110,7 @@ class Placed:
                     results = operators.tensors_in(
                         rule.local(shard, arguments) if rule.local else shard.call(arguments)
                     )
-            return [silenced(t) if index in mute else t for index, t in enumerate(results)]
+            return [operators.silenced(t) if index in mute else t for index, t in enumerate(results)]
 
         if held == 1:
             return one
@@ -158,11 +160,6 @@ class Placed:
         }
 
 
-def silenced(tensor: Tensor) -> Tensor:
-    """Zeros that autograd still traces back, so that every rank has a gradient to send."""
-    return torch.where(tensor.new_zeros((), dtype=torch.bool), tensor, tensor.new_zeros(()))
-
-
 def stack(tensors: Sequence[Tensor]) -> Tensor:
     """`torch.stack` that keeps channels-last."""
     first = tensors[0]
@@ -210,9 +207,8 @@ def vectorises(layer: Layer) -> bool:
         own
         and layer.rule.cheap
         and not (layer.random or layer.writes or layer.rule.all_replicas)
-        and (
-            layer.op_name not in ("contiguous", "clone")  # vmap refuses memory formats
-        )
+        and layer.op_name not in ("contiguous", "clone")  # vmap refuses memory formats
+        and not _torch.vmap_loops_over(layer.op)
     )
 
 

@@ -25,6 +25,8 @@ def filled(shape: Sequence[int], value: Any, dtype: torch.dtype, device: torch.d
 
 def dropout(input: Tensor, p: float) -> tuple[Tensor, Tensor]:
     """Also gives the mask, from which the output can be recomputed."""
+    if not input.numel():  # torch's mask would have the input's dtype
+        return input.clone(), torch.empty_like(input, dtype=torch.bool)
     return torch.native_dropout(input, p, True)
 
 
@@ -63,6 +65,11 @@ def write_view(base: Tensor, new: Tensor, strides: Sequence[int], view_strides: 
     result = base.new_empty_strided(base.shape, strides).copy_(base)
     result.as_strided(new.shape, view_strides, offset).copy_(new)
     return result
+
+
+def silenced(tensor: Tensor) -> Tensor:
+    """Zeros, even for infinities, that autograd still traces back, so that every rank has a gradient to send."""
+    return torch.where(tensor.new_zeros((), dtype=torch.bool), tensor, tensor.new_zeros(()))
 
 
 @cache

@@ -19,7 +19,15 @@ RESHAPES = {
     "view", "_unsafe_view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "ravel",
 }  # fmt: skip
 FILLS = {"zeros": 0, "empty": 0, "ones": 1, "full": None}
-UNSUPPORTED = {"as_strided", "as_strided_", "set_", "resize_", "resize_as_", "record_stream"}
+UNSUPPORTED = {
+    "as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "_reshape_alias", "_reshape_alias_copy",
+    "set", "set_", "resize", "resize_", "resize_as", "resize_as_", "is_set_to", "record_stream",
+}  # fmt: skip
+# They update running statistics, though their schemas do not say so.
+HIDDEN_WRITERS = {
+    "instance_norm", "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "_batch_norm_impl_index",
+    "batch_norm_update_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts",
+}  # fmt: skip
 DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
 
 
@@ -98,10 +106,10 @@ def functional(op: _torch.OpOverload, a: dict[str, Any], results: list[Tensor], 
     if {id(result) for result in results} <= {id(tensor) for tensor in operators.tensors_in(list(a.values()))}:
         return None
     result = results[0]
-    if name == "batch_norm" and a["training"]:
+    if name == "batch_norm" and a["training"] and result.numel():  # an empty batch leaves the statistics alone
         return batch_norm(a, result, across_replicas)
-    if name in ("instance_norm", "native_batch_norm") and a["running_mean"] is not None:
-        if a.get("use_input_stats", a.get("training")):  # their schemas do not own up to this
+    if name in HIDDEN_WRITERS and a["running_mean"] is not None:
+        if a.get("use_input_stats", a.get("training", True)):
             return replace(mutation(op, a, results, ("running_mean", "running_var")), statistics=True)
     elif name in ("to", "_to_copy", "type_as"):
         source = a["self"]

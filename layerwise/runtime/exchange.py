@@ -51,8 +51,13 @@ def assemble(box: Box, pieces: Sequence[tuple[Box, Tensor]], like: Tensor) -> Te
             return torch.cat([tensor for _, tensor in pieces], dim)
     total = like.new_zeros(lengths(box))
     for part, tensor in pieces:
-        window(total, box, part).add_(tensor)
+        as_real(window(total, box, part)).add_(as_real(tensor))
     return total
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """torch multiplies a complex term by 1 before it adds it, which makes NaN beside an infinity."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def send_and_receive(

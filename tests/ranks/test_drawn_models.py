@@ -35,6 +35,22 @@ def counted(m, a, b):
     return a - m.mean.view(-1, 1, 1)
 
 
+def masked(m, a, b):
+    """As `nn.MultiheadAttention` applies a causal mask."""
+    queries, keys = a.flatten(0, 1), b.flatten(0, 1)
+    mask = torch.full((7, 7), -torch.inf).triu(1)
+    return (torch.baddbmm(mask, queries, keys.mT).softmax(-1) @ keys).unflatten(0, SHAPE[:2])
+
+
+def without_rows(m, a, b):
+    """As a detection head that found nothing, and a parameter with no elements."""
+    return torch.cat([m.norm(b[:0]), a]) + (b @ m.nothing).sum(-1, keepdim=True)
+
+
+def recurrent(m, a, b):
+    return m.gru(a.flatten(1, 2)[:, ::7], b[:1, 0, :6])[0].unsqueeze(2) + a
+
+
 def tokens(a):
     return a.flatten(2).mT
 
@@ -75,6 +91,13 @@ LAYERS = {
     "filled": filled,
     "residual": residual,
     "counted": counted,
+    "masked": masked,
+    "without rows": without_rows,
+    "recurrent": recurrent,
+    "rms norm": lambda m, a, b: F.rms_norm(a, SHAPE[2:], m.layer_norm.weight, 1e-3),
+    "einsum": lambda m, a, b: torch.einsum("nchw,dc->ndhw", a, m.linear.weight),
+    "complex": lambda m, a, b: torch.view_as_real(torch.complex(a, b).conj() * 1j).sum(-1),
+    "minds strides": lambda m, a, b: a.take_along_dim(b.contiguous().argsort(1), 1),
 }
 
 
@@ -99,6 +122,8 @@ def drawn_model(draw):
         frozen=nn.Linear(6, 6).requires_grad_(False),
         norm=nn.BatchNorm2d(6),
         layer_norm=nn.LayerNorm(SHAPE[2:]),
+        gru=nn.GRU(6, 6),
+        nothing=nn.Parameter(torch.empty(6, 0)),
         gain=nn.Parameter(torch.tensor(0.7)),
         whole=nn.Parameter(torch.randn(SHAPE)),
     )

@@ -3,7 +3,9 @@
 import pytest
 from ranks.test_drawn_models import train_drawn
 
+SIZES = [2] * 1200 + [3] * 300 + [4] * 500  # how many ranks, by seed
 
-@pytest.mark.parametrize("seed", range(2000))
+
+@pytest.mark.parametrize("seed", range(len(SIZES)), ids="seed{:04}".format)
 def test_pair(ranks, seed):
-    ranks(2 + seed % 3).run(train_drawn, seed)
+    ranks(SIZES[seed]).run(train_drawn, seed)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from layerwise.graph.factors import Arguments, Dims, Operand, Range, Shard, Span
+from layerwise.graph.operators import silenced
 
 aten = torch.ops.aten
 Shapes = Sequence[tuple[int, ...]]
@@ -39,7 +40,7 @@ def operands_of(a: Arguments) -> list[Operand]:
 
 def once(shard: Shard, bias: Tensor | None) -> Tensor | None:
     """A term that partial sums must hold only once. The other ranks still give it a gradient, of zero."""
-    return bias if bias is None or shard.first else bias * 0
+    return bias if bias is None or shard.first else silenced(bias)
 
 
 def on_other_shards(indices: Tensor, own: Range, size: int) -> Tensor:

@@ -79,7 +79,8 @@ def class_loss(a: Arguments, shapes: Shapes) -> Rule | None:
     positions = position_dims(a.self.ndim)
     operands = {a.self: [positions[0], None, *positions[1:]]} | ({} if a.reduction == MEAN else {a.target: positions})
     positional = named(["sample"] if a.reduction == MEAN else [])  # a shard finds its targets by its position
-    return Rule(operands, [positions if a.reduction == NONE else []], by_position, positional=positional)
+    results = [positions if a.reduction == NONE else []]
+    return Rule(operands, results, by_position, positional=positional, dense=not hasattr(a, "label_smoothing"))
 
 
 def soft_cross_entropy(a: Arguments) -> Rule:
@@ -112,7 +113,7 @@ def cross_entropy(a: Arguments, shapes: Shapes) -> Rule | None:
     def finish(shard: Shard, a: Arguments, parts: Tensor) -> Tensor:
         peak, total = combine_exponentials(parts[..., 0], parts[..., 1])
         normaliser, target = peak + total.log(), own_targets(shard, a)
-        losses = target_weights(a, target, dtype) * (normaliser - parts[..., 2].sum(0))
+        losses = target_weights(a, target, dtype) * (peak - parts[..., 2].sum(0) + total.log())
         if a.label_smoothing:
             spread = normaliser * (classes if a.weight is None else a.weight.sum()) - parts[..., 3].sum(0)
             losses = (1 - a.label_smoothing) * losses + a.label_smoothing / classes * spread

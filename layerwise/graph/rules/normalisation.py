@@ -1,5 +1,6 @@
 """Normalisations."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -81,22 +82,28 @@ def affine(normalised: Tensor, weight: Tensor | None, bias: Tensor | None, trail
 
 
 @rule(aten.layer_norm.default, aten.rms_norm.default)
-def layer_norm(a: Arguments, shapes: Shapes) -> Rule:
+def layer_norm(a: Arguments, shapes: Shapes) -> Rule | None:
     def measure(_: Shard, a: Arguments) -> Tensor:
-        return moments(a.input, range(-count, 0))
+        if centres:
+            return moments(a.input, range(-count, 0))
+        return torch.sum(a.input.to(dtype).square(), list(range(-count, 0))).unsqueeze(-1) / elements
 
     def finish(_: Shard, a: Arguments, parts: Tensor) -> Tensor:
-        mean, variance = (statistic[(..., *[None] * count)] for statistic in combine(parts)[1:])
+        index = (..., *[None] * count)
         if centres:
+            mean, variance = (statistic[index] for statistic in combine(parts)[1:])
             normalised = (a.input - mean) * (variance + a.eps).rsqrt()
         else:
-            eps = torch.finfo(wide(a.input.dtype)).eps if a.eps is None else a.eps
-            normalised = a.input * (variance + mean.square() + eps).rsqrt()
+            eps = torch.finfo(dtype).eps if a.eps is None else a.eps
+            normalised = a.input * (parts.sum((0, -1))[index] + eps).rsqrt()
         return affine(normalised, a.weight, a.bias if centres else None).to(a.input.dtype)
 
+    if a.input.dtype.is_complex:
+        return None
     count, dims, centres = len(a.normalized_shape), each(a.input.ndim), hasattr(a, "bias")
     kept, mixed = dims[:-count], dims[-count:]
-    two_pass = TwoPass(named(mixed), (*shapes[0][:-count], 3), [*kept, None], wide(a.input.dtype), measure, finish)
+    dtype, elements = wide(a.input.dtype), math.prod(a.normalized_shape)
+    two_pass = TwoPass(named(mixed), (*shapes[0][:-count], 3 if centres else 1), [*kept, None], dtype, measure, finish)
     operands = present((a.input, dims), (a.weight, mixed), (a.bias if centres else None, mixed))
     return Rule(operands, [dims], two_pass=two_pass)
 

@@ -53,7 +53,8 @@ def adaptive_average(a: Arguments, shape: tuple[int, ...], count: int) -> Rule:
 def by_channel(a: Arguments, shapes: Shapes, count: int) -> Rule:
     """For the operators that give or take positions in the whole image."""
     dims = [*image_dims(a.self.ndim, count), *[None] * count]
-    return Rule({a.self: dims} | ({a.indices: dims} if hasattr(a, "indices") else {}), [dims] * len(shapes))
+    unpools = hasattr(a, "indices")
+    return Rule({a.self: dims} | ({a.indices: dims} if unpools else {}), [dims] * len(shapes), dense=unpools)
 
 
 def register(count: int) -> None:

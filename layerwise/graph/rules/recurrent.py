@@ -1,9 +1,10 @@
 """Recurrent layers. Each step needs the whole of the last, so only samples split."""
 
 import math
+from typing import Any
 
-from layerwise.graph.factors import Arguments, Dims, Operand, Rule, rule
-from layerwise.graph.rules.common import Shapes, aten
+from layerwise.graph.factors import Arguments, Dims, Operand, Rule, Shard, rule
+from layerwise.graph.rules.common import Shapes, aten, call_with
 
 
 def states(a: Arguments) -> list[Operand]:
@@ -12,10 +13,15 @@ def states(a: Arguments) -> list[Operand]:
 
 @rule(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 def recurrent(a: Arguments, shapes: Shapes) -> Rule:
+    def local(shard: Shard, a: Arguments) -> Any:
+        """cuDNN and MIOpen make the input contiguous themselves, but refuse a state that is not."""
+        hx = [state.contiguous() for state in a.hx] if isinstance(a.hx, list) else a.hx.contiguous()
+        return call_with(shard, a, hx=hx)
+
     steps: Dims = ["sample", None, None] if a.batch_first else [None, "sample", None]
     state: Dims = [None, "sample", None]
     flops = 2 * math.prod(a.input.shape[:2]) * sum(math.prod(p.shape) for p in a.params if p.ndim == 2)
-    return Rule({a.input: steps} | dict.fromkeys(states(a), state), [steps, *[state] * (len(shapes) - 1)], flops=flops)
+    return Rule({a.input: steps} | dict.fromkeys(states(a), state), [steps, *[state] * (len(shapes) - 1)], local, flops)
 
 
 @rule(aten.lstm_cell.default, aten.gru_cell.default, aten.rnn_tanh_cell.default, aten.rnn_relu_cell.default)

@@ -100,8 +100,9 @@ def linear_rows(x: Tensor, axis: Axis, own: Range, low: int) -> Tensor:
     sources = outputs * step if axis.aligned else ((outputs + 0.5) * step - 0.5).clamp_min(0)
     lower = sources.long()
     weight = (sources - lower).view(-1, *[1] * (x.ndim - 3 - axis.dim))
-    first, second = (x.index_select(axis.dim + 2, i.clamp_max(axis.before - 1) - low) for i in (lower, lower + 1))
-    return torch.lerp(first.to(weight.dtype), second.to(weight.dtype), weight).to(x.dtype)
+    dim = axis.dim + 2
+    first, second = (x.index_select(dim, (i - low).clamp(0, x.shape[dim] - 1)) for i in (lower, lower + 1))
+    return torch.addcmul(first * (1 - weight), second, weight).to(x.dtype)  # `lerp` makes NaN of an infinity
 
 
 def resize(shard: Shard, a: Arguments, x: Tensor, sizes: Mapping[int, int]) -> Any:
@@ -118,17 +119,19 @@ def interpolate(a: Arguments, shape: tuple[int, ...], taps: int) -> Rule:
 
     def local(shard: Shard, a: Arguments) -> Any:
         x, sizes, starts = a.input, dict(enumerate(shape[2:])), [0] * count
+        # The operator would weigh the neighbours along a finished dim by 0, which makes NaN of an infinity.
+        all_by_rows = taps == 2 and any(not axes[factor].ratio for factor in axes if factor in shard.split)
         for factor, axis in axes.items():
-            if factor in shard.split:
-                own, (low, high) = shard.ranges[factor], shard.boxes[0][axis.dim + 2]
-                if axis.ratio:
-                    sizes[axis.dim], starts[axis.dim] = (high - low) * axis.ratio, own[0] - low * axis.ratio
-                else:
-                    a.input = x
-                    x = nearest_rows(shard, a, axis, own, low) if taps == 1 else linear_rows(x, axis, own, low)
-                    del sizes[axis.dim]
-        return crop(resize(shard, a, x, sizes)[0], starts, shard.shapes[0])
+            own, (low, high) = shard.ranges[factor], shard.boxes[0][axis.dim + 2]
+            if all_by_rows or (factor in shard.split and not axis.ratio):
+                a.input = x
+                x = nearest_rows(shard, a, axis, own, low) if taps == 1 else linear_rows(x, axis, own, low)
+                del sizes[axis.dim]
+            elif factor in shard.split:
+                sizes[axis.dim], starts[axis.dim] = (high - low) * axis.ratio, own[0] - low * axis.ratio
+        return crop(resize(shard, a, x, sizes)[0], starts, shard.shapes[0]) if sizes else x
 
+    taps = taps if taps == 1 or a.input.dtype.is_floating_point else 0  # kernels round bytes in ways of their own
     count, aligned = len(shape) - 2, getattr(a, "align_corners", False)
     axes: dict[str, Axis] = {}
     for dim, (factor, before, after) in enumerate(zip(SPATIAL[count], a.input.shape[2:], shape[2:], strict=True)):

@@ -194,13 +194,8 @@ def channel_shuffle(a: Arguments, shapes: Shapes) -> Rule:
 
 @rule(aten.view_as_complex.default, aten.view_as_real.default, aten.real.default, aten.imag.default)
 def complex_parts(a: Arguments, shapes: Shapes) -> Rule:
-    def local(shard: Shard, a: Arguments) -> Any:
-        return call_with(shard, a, self=a.self.contiguous())  # a pair must be adjacent in memory
-
     dims = [*each(min(a.self.ndim, len(shapes[0]))), None]
-    return Rule(
-        {a.self: dims[: a.self.ndim]}, [dims[: len(shapes[0])]], local if len(shapes[0]) < a.self.ndim else None
-    )
+    return Rule({a.self: dims[: a.self.ndim]}, [dims[: len(shapes[0])]])
 
 
 @rule(aten.unfold.default)
