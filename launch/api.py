@@ -28,6 +28,7 @@ from layerwise.runtime.parameters import distribute
 from layerwise.runtime.ranks import Ranks, join, world
 from layerwise.search.builder import ProgramBuilder, for_optimizer
 from layerwise.search.explain import write_plan
+from layerwise.search.memory.host import require_room
 from layerwise.search.options import Options
 from layerwise.search.planner import Planner
 from layerwise.search.strategies import BASELINES
@@ -209,6 +210,7 @@ def adopt(
             raise LayerwiseError(
                 f"The plan is for another model: parameter '{name}' {planned} in the plan, and {own} here. Plan again."
             )
+    require_room(plan.forecast.get("host_bytes", 0) * plan.cluster["per_node"])
     known = {**plan.options, "replicas": plan.replicas, "fragments": plan.fragments, "measure": chosen.measure}
     for name in options.keys() - WITH_A_PLAN:
         if options[name] is not None and getattr(chosen, name) != known.get(name):

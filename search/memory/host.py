@@ -5,6 +5,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from layerwise.errors import LayerwiseError
+from layerwise.units import format_bytes
+
 LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")  # two of cgroup v2, and v1's
 
 
@@ -16,6 +19,15 @@ def usable_bytes(process: Path = Path("/proc/self")) -> int:
                 with contextlib.suppress(OSError, ValueError):  # absent, or "max"
                     limits.append(int((folder / name).read_text()))
     return min(limits)
+
+
+def require_room(offloaded_bytes: int) -> None:
+    """For a plan from another machine. Past a cgroup's limit, the kernel kills a rank without a word."""
+    if offloaded_bytes > usable_bytes():
+        raise LayerwiseError(
+            f"The plan offloads {format_bytes(offloaded_bytes)} on each node, but this job may use "
+            f"{format_bytes(usable_bytes())} of the host's memory. Plan again with a lower `host_memory`."
+        )
 
 
 def cgroup_folders(process: Path) -> Iterator[Path]:

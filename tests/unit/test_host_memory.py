@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
-from layerwise import LayerwiseError
+from layerwise import LayerwiseError, find_plan
+from layerwise.launch.api import adopt
 from layerwise.runtime.cuda import pinned
 from layerwise.search.memory.host import usable_bytes
 from layerwise.search.options import Options
@@ -41,6 +42,18 @@ def test_the_tightest_cgroup_counts(tmp_path, mount, root, groups, files, limit)
 def test_the_ranks_of_a_node_share_half_of_it():
     with mock.patch("layerwise.search.options.usable_bytes", return_value=8000):
         assert (Options().host_bytes(4), Options(host_memory=7).host_bytes(4)) == (1000, 7)
+
+
+def test_a_plan_from_a_roomier_machine_is_refused():
+    model = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.Tanh(), torch.nn.Linear(512, 8))
+    x = torch.empty(8192, 512, device="meta")
+    plan = find_plan(model, (x,), cluster="h100:2", strategy="data", memory_policy="offload_all")
+    node_bytes = 2 * plan.forecast["host_bytes"]
+    with mock.patch("layerwise.search.memory.host.usable_bytes", return_value=node_bytes) as usable:
+        assert adopt(plan, model, 2, {}, Options()) == plan
+        usable.return_value -= 1
+        with pytest.raises(LayerwiseError, match=r"offloads .* MiB on each node.*host_memory"):
+            adopt(plan, model, 2, {}, Options())
 
 
 @pytest.fixture
