@@ -84,7 +84,9 @@ def worker(folder, kills):
     try:
         attempt(folder, kills, number)
     except Exception:
-        if number % 3 == 0 and (folder / f"kill.{number}").exists():
+        if not (folder / f"kill.{number}").exists():
+            (folder / f"failed.{os.getpid()}").touch()
+        elif number % 3 == 0:
             time.sleep(600)  # stuck, as in NCCL. Its agent restarts it without counting a failure.
         raise
 
@@ -139,6 +141,7 @@ def run_with_kills(folder, kills):
         "kills": len(in_a_save),
         "during a save": sum(in_a_save),
         "restarts that the agents counted differently": sum(len(own) > 1 for own in counts),
+        "ranks that failed with no kill": len(list(folder.glob("failed.*"))),
         "steps": done,
         "weights compared": len(records),
         "checkpoints lost": sum(record["lost"] for record in records),

@@ -20,6 +20,7 @@ def test_three_agents_restart_and_reach_the_unbroken_weights(tmp_path):
     found = run_with_kills(tmp_path, 2)
     assert (found["kills"], found["weights compared"], found["checkpoints lost"]) == (2, 4, 0)
     assert found["restarts that the agents counted differently"] > 0
+    assert found["ranks that failed with no kill"] == 0
     assert found["largest difference"] < 1e-12
 
 

@@ -8,4 +8,5 @@ def test_100_kills_lose_no_finished_checkpoint(tmp_path):
     print(found)
     assert (found["kills"], found["weights compared"], found["checkpoints lost"]) == (100, 102, 0)
     assert found["during a save"] > 0
+    assert found["ranks that failed with no kill"] == 0
     assert found["largest difference"] < 1e-9
