@@ -9,13 +9,17 @@ from dataclasses import replace
 from layerwise.cost_model.cluster import Cluster
 from layerwise.cost_model.collectives import Curve, Kind, Link
 from layerwise.cost_model.nccl_tests import Run
+from layerwise.cost_model.presets import smallest_variant
 
 
 def calibrate(cluster: Cluster, runs: Iterable[Run]) -> Cluster:
     """Runs on one node set the node's links, and runs with one rank on each node the network's.
 
     Runs that use both tiers correct the model for such groups. A tier that no run used keeps its figures.
+    A GPU that the logs name with less memory than the cluster's takes its place.
     """
+    runs = list(runs)
+    cluster = replace(cluster, device=smallest_variant(cluster.device, {gpu for run in runs for gpu in run.devices}))
     curves = _curves(runs)
     if inside := [curve for curve in curves if curve.nodes == 1]:
         cluster = replace(cluster, node=cluster.node.with_curves(inside, "nccl-tests", measured=True))

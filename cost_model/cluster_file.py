@@ -10,20 +10,28 @@ from typing import Any
 
 from layerwise.cost_model.cluster import Cluster, check_format
 from layerwise.cost_model.device import FIGURES
-from layerwise.cost_model.fields import BYTES, FLOPS, RATE, TIME, Keys, Table, fold
+from layerwise.cost_model.fields import BYTES, FLOPS, LIMIT_CHARACTERS, RATE, TIME, Keys, Table, fold
 from layerwise.cost_model.presets import preset_cluster
 from layerwise.errors import LayerwiseError
 from layerwise.files import read_text, without_repeats, write_text
 
 LIMIT_BYTES = 2**20
 LIMIT_DEPTH = 8
+LIMIT_LINES = 100_000
 
 # TOML cut at the end of a line is still TOML, so a written file says that it has a last line.
 _FIRST_LINE = "# Written by layerwise. Keep the last line, which shows that the file is whole."
 _LAST_LINE = "# end of cluster"
 
 _FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # left over from pasting an example
-_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"?|\'[^\'\n]*\'?|#.*')
+_STRING_OR_COMMENT = re.compile(
+    r'''"""(?:[^"\\]++|\\(?s:.)|"(?!""))*+"{0,5}|"(?:[^"\\\n]++|\\.)*+"?|'''
+    r"""'''(?:[^']++|'(?!''))*+'{0,5}|'[^'\n]*+'?|#.*"""
+)
+_BRACKET = re.compile(r"[\[\]{}]")
+# A key with that many dots, wherever it stands. A number has one at most, and a separator after it.
+_DOTTED = re.compile(rf"\.(?:[^.,=\[\]{{}}\n]*+\.){{{LIMIT_DEPTH}}}")
+_LONG_WORD = re.compile(rf"(?<![\w.])[\w.]{{{LIMIT_CHARACTERS + 1}}}")
 _TYPED = FIGURES | {
     "bytes_per_second": ("bandwidth", RATE),
     "hop_seconds": ("latency", TIME),
@@ -85,28 +93,43 @@ def toml_lines(data: dict[str, Any], keys: Keys = ()) -> list[str]:
 
 
 def _parse(text: str, path: str) -> object:
-    depth, is_json = 0, text.lstrip().startswith("{")
-    for number, line in enumerate(text.split("\n"), 1):
-        code = _STRING_OR_COMMENT.sub("", line)
-        dots = 0 if is_json or "," in code else code.partition("=")[0].count(".")
-        for bracket in re.findall(r"[\[\]{}]|$", code):
-            depth += (bracket in ("[", "{")) - (bracket in ("]", "}"))
-            if depth + dots > LIMIT_DEPTH:
-                raise LayerwiseError(f"{path}, line {number}: nested deeper than the limit of {LIMIT_DEPTH} levels.")
+    if text.count("\n") > LIMIT_LINES:
+        raise LayerwiseError(f"The cluster file {path} is over the limit of {LIMIT_LINES:,} lines. Check the path.")
+    is_json = text.lstrip().startswith("{")
+    mended = text if is_json else "\n".join(map(_mend, text.split("\n")))
+    _check_limits(mended, path)
     if text.lstrip().lower().startswith(_FIRST_LINE.lower()) and _LAST_LINE not in text.lower():
         raise LayerwiseError(f"{path} is truncated: its last line, {_LAST_LINE!r}, is missing. Copy or write it again.")
     try:
         if is_json:
             return json.loads(text, object_pairs_hook=without_repeats)
-        return tomllib.loads("\n".join(map(_mend, text.split("\n"))))
+        return tomllib.loads(mended)
     except (ValueError, RecursionError) as error:
         found = re.search(r"line (\d+)", str(error))
         number = int(found[1]) if found else len(text.rstrip().split("\n"))
-        line = text.split("\n")[number - 1].strip()
+        line = "".join(text.split("\n")[number - 1 : number]).strip()
         raise LayerwiseError(
-            f"{path}, line {number}: cannot read {line!r:.80}: {error}. "
+            f"{path}, line {number}: cannot read {line!r:.80}: {error!s:.200}. "
             'The file may be truncated. A line looks like: bandwidth = "25 Gbit/s"'
         ) from None
+
+
+def _check_limits(text: str, path: str) -> None:
+    """Before parsing, whose time and memory grow with the square of a key's depth."""
+    code = _STRING_OR_COMMENT.sub(lambda match: "\n" * match[0].count("\n"), text)
+    too_deep, depth = _DOTTED.search(code), 0
+    for bracket in () if too_deep else _BRACKET.finditer(code):
+        depth += 1 if bracket[0] in "[{" else -1
+        if depth > LIMIT_DEPTH:
+            too_deep = bracket
+            break
+    for found, problem in (
+        (too_deep, f"nested deeper than the limit of {LIMIT_DEPTH} levels"),
+        (_LONG_WORD.search(code), f"a key or value is over the limit of {LIMIT_CHARACTERS:,} characters"),
+    ):
+        if found:
+            number = code.count("\n", 0, found.start()) + 1
+            raise LayerwiseError(f"{path}, line {number}: {problem}.")
 
 
 def _mend(line: str) -> str:

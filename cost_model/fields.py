@@ -12,6 +12,8 @@ from layerwise.units import parse_bytes, parse_flops, parse_rate, parse_seconds
 T = TypeVar("T")
 Keys = tuple[str, ...]
 
+LIMIT_CHARACTERS = 1000  # of a key or a value
+
 
 @dataclass(frozen=True)
 class Unit:
@@ -43,6 +45,8 @@ class Table:
             self.refuse("", f"must be a table of fields, not {data!r:.40}")
         self._data: dict[str, Any] = {}
         for key, value in data.items():
+            if len(str(key)) > LIMIT_CHARACTERS:
+                self.refuse("", f"has a key over the limit of {LIMIT_CHARACTERS:,} characters")
             if fold(str(key)) in self._data:
                 self.refuse(fold(str(key)), "is given twice")
             self._data[fold(str(key))] = value
@@ -69,8 +73,8 @@ class Table:
 
     def text(self, key: str, default: str | None = None) -> str:
         value = self.raw(key, default)
-        if not isinstance(value, str) or len(value) > 1000:
-            self.refuse(key, f"must be text of at most 1,000 characters, not {value!r:.40}")
+        if not isinstance(value, str) or len(value) > LIMIT_CHARACTERS:
+            self.refuse(key, f"must be text of at most {LIMIT_CHARACTERS:,} characters, not {value!r:.40}")
         return "".join(letter if letter.isprintable() else " " for letter in value).strip()
 
     def flag(self, key: str, default: bool) -> bool:
@@ -111,7 +115,10 @@ class Table:
         value = self.raw(typed)
         if value != 0 and not (isinstance(value, str) and value.strip()[-1:].isalpha()):
             self.refuse(typed, f'needs a unit, as in "{unit.example}", but is {value!r:.40}')
-        number = unit.parse(value, self.label(typed))
+        try:
+            number = unit.parse(value, "")
+        except LayerwiseError as error:  # a label takes a search of the file
+            raise LayerwiseError(f"{self.label(typed)}{error}") from None
         if not unit.low <= number <= unit.high:
             self.refuse(typed, f'is {value!r}, which is out of range. A usual figure is "{unit.example}"')
         return number

@@ -1,4 +1,4 @@
-"""Reads the output of NVIDIA's nccl-tests, as it comes out of mpirun or srun with debug lines mixed in."""
+"""Reads the output of NVIDIA's nccl-tests, as it comes out of any launcher, with debug lines mixed in."""
 
 import math
 import os
@@ -11,14 +11,14 @@ from layerwise.errors import LayerwiseError
 from layerwise.files import read_text
 
 LIMIT_BYTES = 64 * 2**20
+_LONGEST_LINE = 2000  # no row or header is longer
 
 _NOISE = re.compile(r"\x1b\[[0-9;]*[a-z]|\x00")  # colours and stray zero bytes
-# Labels of mpirun --tag-output and srun --label, and a log collector's time stamp.
-_PREFIX = re.compile(r"^(?:\[\d+,\d+\]<std\w+>:|\s*\d+: |\[?\d{4}-\d\d-\d\d[t ][\d:.,]+z?\]?)+")
+_HEADER = re.compile(r"#\s*(?:nthread|rank\s+\d|size\s+count|using devices|collective test|nccl-tests version)")
 _DEBUG = re.compile(r":\d+:\d+ (?:\[\d+\] )?(?:\S+ )?nccl (?:info|warn|trace|call)")
 _PROGRAM = re.compile(r"\b([a-z_]+)_perf(?:_mpi)?\b")
 _RANK = re.compile(r"#\s*rank\s+(\d+)\s+(?:group\s+(\d+)\s+)?pid\s+\d+\s+on\s+(\S+)\s+device\s+\d+\s*(?:\[.*?\])?(.*)")
-_ROW = re.compile(r"\s*(\d+)\s+\d+\s+(?:u?int|float|half|double|bfloat|f8e|fp8)\w*(?:\s+([a-z]+))?")
+_ROW = re.compile(r"(?<![\w.])(\d++)\s++\d++\s++(?:u?int|float|half|double|bfloat|f8e|fp8)\w*(?:\s+([a-z]+))?")
 _RESULT = re.compile(r"n/a|\d[\d.,]*(?:e[+-]?\d+)?")
 
 
@@ -29,7 +29,7 @@ class Run:
     kind: Kind
     ranks: int
     nodes: int
-    device: str
+    devices: frozenset[str]
     rows: tuple[tuple[float, float], ...]
 
 
@@ -47,7 +47,7 @@ class _Section:
     line: int
     program: str | None
     hosts: dict[int, str] = field(default_factory=dict)
-    device: str = ""
+    devices: set[str] = field(default_factory=set)
     has_root: bool = True
     rows: list[_Row] = field(default_factory=list)
 
@@ -65,11 +65,14 @@ def read_runs(path: str | os.PathLike[str]) -> list[Run]:
 
 
 def _sections(text: str, path: str) -> list[_Section]:
-    sections, program = [_Section(1, None)], None
+    sections, program, prefix = [_Section(1, None)], None, _like("")
     for number, raw in enumerate(text.lower().replace("\u00a0", " ").replace("\u2212", "-").split("\n"), 1):
         section, where = sections[-1], f"{path}, line {number}"
-        line = _without_debug(_PREFIX.sub("", _NOISE.sub("", raw)), section).rstrip()
-        if len(line) > 2000:
+        line = _NOISE.sub("", raw)
+        if (header := _HEADER.search(line, 0, _LONGEST_LINE)) and not _DEBUG.search(line, 0, header.start()):
+            prefix = _like(line[: header.start()])
+        line = _without_debug(prefix.sub("", line, 1), section).rstrip()
+        if len(line) > _LONGEST_LINE:
             continue
         rank = _RANK.search(line)
         if re.search(r"#\s*nthread", line) or (rank and section.rows):
@@ -80,8 +83,8 @@ def _sections(text: str, path: str) -> list[_Section]:
                 raise LayerwiseError(f"{where}: this run is split into groups. Run it without NCCL_TESTS_SPLIT.")
             if section.hosts.setdefault(int(rank[1]), rank[3]) != rank[3]:
                 raise LayerwiseError(f"{where}: rank {rank[1]} is on two hosts. Give each run its own log.")
-            section.device = rank[4].strip()
-        elif row := _ROW.match(line):
+            section.devices.add(rank[4].strip())
+        elif row := _ROW.search(line):
             if program and section.rows:
                 raise LayerwiseError(f"{where}: the run of {program}_perf has no header. Pass the whole output.")
             section.rows.append(_Row(number, int(row[1]), row[2] or "none", line[row.end() :].split()))
@@ -97,6 +100,12 @@ def _sections(text: str, path: str) -> list[_Section]:
             elif section.rows and len(words) > 8 and sum(bool(_RESULT.fullmatch(word)) for word in words) > 6:
                 raise LayerwiseError(f"{where}: cannot read this row. Pass the output as nccl-tests printed it.")
     return sections
+
+
+def _like(label: str) -> re.Pattern[str]:
+    """Matches what a launcher puts before each line, given one example. Hosts, ranks and times may differ."""
+    marks = re.findall(r"\w+|\S", label)
+    return re.compile("^" + "".join(r"\s*+" + (r"\w++" if re.match(r"\w", m) else re.escape(m)) for m in marks))
 
 
 def _without_debug(line: str, section: _Section) -> str:
@@ -132,7 +141,7 @@ def _run(section: _Section, path: str) -> Run | None:
             f"{path}, line {row.line}: busbw does not fit {kind} over {ranks} ranks. Pass the whole, unedited output."
         )
     rows = tuple((float(row.size_bytes), seconds) for row, seconds, _, _ in timed)
-    return Run(kind, ranks, len(set(section.hosts.values())), section.device, rows)
+    return Run(kind, ranks, len(set(section.hosts.values())), frozenset(section.devices - {""}), rows)
 
 
 def _figures(row: _Row, section: _Section, path: str) -> tuple[float, float, float]:

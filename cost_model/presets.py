@@ -1,8 +1,10 @@
 """Clusters by name, such as `h100:4x8`, with the source of each figure."""
 
+import math
 import re
 import tomllib
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import resources
 
@@ -11,6 +13,9 @@ from layerwise.cost_model.collectives import MAX_RANKS, Curve, Link
 from layerwise.cost_model.device import Device
 from layerwise.cost_model.fields import Table
 from layerwise.errors import LayerwiseError
+
+_USABLE_SHARE = 0.98  # of the gigabytes in a GPU's name, the GiB that CUDA can allocate
+_SMALLER_MEMORY_GB_S = {("a100", 40): 1555, ("p100", 12): 549}  # NVIDIA's nominal rates, where they are lower too
 
 
 @dataclass(frozen=True)
@@ -132,4 +137,26 @@ def preset_for(device: Device) -> str:
     """The preset nearest to a real device."""
     if device.kind == "cpu":
         return "cpu"
-    return next((name for name in presets() if name in re.split(r"[\s-]", device.name.lower())), "workstation")
+    return family_of(device.name) or "workstation"
+
+
+def family_of(gpu: str) -> str | None:
+    """The preset that a GPU's name, such as `NVIDIA A100-SXM4-40GB`, belongs to."""
+    return next((name for name in presets() if name in re.split(r"[\s_-]", gpu.lower())), None)
+
+
+def smallest_variant(device: Device, gpus: Iterable[str]) -> Device:
+    """`device`, unless one of the `gpus` is its variant with less memory, as a 40 GB A100 is of an 80 GB one."""
+    family = preset_for(device)
+    own = (gpu for gpu in gpus if family_of(gpu) == family)
+    sizes = [(int(size[1]), gpu) for gpu in own if (size := re.search(r"\b([1-9]\d{0,3}) ?gi?b\b", gpu, re.I))]
+    if not sizes or device.memory_bytes <= (gigabytes := min(sizes)[0]) * 2**30:
+        return device
+    rate = _SMALLER_MEMORY_GB_S.get((family, gigabytes), math.inf) * 1e9
+    return replace(
+        device,
+        name=min(sizes)[1].upper(),
+        memory_bytes=round(_USABLE_SHARE * gigabytes * 2**30),
+        memory_bytes_per_second=min(device.memory_bytes_per_second, rate),
+        source=f"memory as named by nccl-tests, over {device.source}",
+    )

@@ -17,10 +17,12 @@ from layerwise.cost_model.cluster_file import load_cluster, save_cluster
 from layerwise.cost_model.collectives import KINDS, parse_kind
 from layerwise.cost_model.measure_cluster import measure_cluster
 from layerwise.cost_model.nccl_tests import read_runs
-from layerwise.cost_model.presets import preset_for, presets
+from layerwise.cost_model.presets import family_of, presets
 from layerwise.errors import LayerwiseError
 from layerwise.files import keep_inputs
+from layerwise.launch import progress
 from layerwise.launch.flags import AsJson
+from layerwise.plan_text import printable
 from layerwise.runtime.ranks import join
 from layerwise.units import format_bytes, format_flops, format_rate, format_seconds, parse_bytes
 
@@ -61,11 +63,12 @@ def cluster(
         raise
     if nccl_tests:
         runs = [run for log in (*nccl_tests, *words) for run in read_runs(log)]
-        chosen = calibrate(chosen, runs)
-        family = preset_for(chosen.device)
-        for other in sorted({run.device for run in runs if run.device and family not in run.device}):
-            if family != "workstation":
-                print(f"Warning: a log is from {other.upper()}, not {chosen.device.name}.", file=sys.stderr)
+        asked, chosen = chosen.device, calibrate(chosen, runs)
+        if chosen.device != asked:
+            memory = format_bytes(chosen.device.memory_bytes)
+            progress.say(f"a log is from {printable(chosen.device.name)}, so each device has {memory}")
+        for gpu in sorted({gpu for run in runs for gpu in run.devices if family_of(gpu) != family_of(asked.name)}):
+            progress.say(f"warning: a log is from {printable(gpu.upper())}, not {asked.name}")
     predictions = [_predict(chosen, request) for request in predict or []]
     if output:
         save_cluster(chosen, output)

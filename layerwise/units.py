@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 from layerwise.errors import LayerwiseError
 
+LIMIT_CHARACTERS = 100
+
 _QUANTITY = re.compile(r"\+?((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([^\d.,]*)", re.IGNORECASE)
 _BYTE_UNIT = re.compile(r"([kmgtp]?)(i?)(b|bits?|bytes?|)", re.IGNORECASE)
 _PER_SECOND = re.compile(r"(/s|/sec|/second|ps)$", re.IGNORECASE)
@@ -61,6 +63,8 @@ def _format(number: float, step: int, units: tuple[str, ...]) -> str:
 def _parse(value: object, what: str, expected: str, scale_of: Callable[[str], float | None]) -> float:
     number = math.nan
     if isinstance(value, str):
+        if len(value) > LIMIT_CHARACTERS:
+            raise LayerwiseError(f"{what} is over the limit of {LIMIT_CHARACTERS} characters. Write {expected}.")
         # NFKC folds no-break spaces, full-width digits and the two micro signs.
         if match := _QUANTITY.fullmatch(unicodedata.normalize("NFKC", value).strip()):
             unit = "".join(match[2].split())

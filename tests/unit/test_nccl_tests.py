@@ -73,6 +73,35 @@ def test_logs_as_people_save_them(read, change):
 
 
 @pytest.mark.parametrize(
+    "prefix",
+    [
+        "(head, rank=0, pid={}) ", "\x1b[36m(all_gather_perf, pid={})\x1b[0m ", "[default{}]:", "[1,{}]<stdout>:",
+        "10.0.0.{}: ", "[pod/nccl-launcher-x{}f/main] ", "node-{}  | ", "Mar  3 10:00:{} gpu0 bash[77]: ", "{} ",
+        "2026-03-03T10:00:00.{}Z stdout F ", "#{} 0.512 ", "> ",
+    ],
+)  # fmt: skip
+def test_logs_behind_any_launchers_prefix(read, prefix):
+    broken = ALL.replace("  -1 ", f"  -1{DEBUG}\n{DEBUG}\n ")
+    for text in (ALL, broken, re.sub(r"(?m)^ +", "", ALL)):
+        labelled = "".join(prefix.format(number) + line for number, line in enumerate(text.splitlines(True)))
+        assert read(labelled + ALL) == read(ALL + ALL)
+
+
+@pytest.mark.parametrize(
+    ("preset", "gpu", "gibibytes", "gb_s"),
+    [
+        ("a100", "A100-SXM4-40GB", 39.2, 1555),
+        ("a100", "A100 80GB PCIe", 79.1, 2039),
+        ("v100", "V100-SXM2-16GB", 15.68, 900),
+    ],
+)
+def test_the_smallest_gpu_in_a_log_sets_the_memory(read, preset, gpu, gibibytes, gb_s):
+    text = log().replace("H100 80GB HBM3", gpu, 1).replace("H100 80GB HBM3", f"{preset}-SXM4-80GB")
+    device = calibrate(load_cluster(f"{preset}:4"), read(text)).device
+    assert (device.memory_bytes / 2**30, device.memory_bytes_per_second / 1e9) == pytest.approx((gibibytes, gb_s))
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         (log()[: log().index("# Out") - 20], "line 20: this row is cut short"),
