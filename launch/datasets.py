@@ -1,33 +1,27 @@
 """The trainer's data: labelled images, cut into batches that depend on nothing but the seed."""
 
-import os
+import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
 from layerwise.errors import LayerwiseError
+from layerwise.files import reason, user_path
 from layerwise.launch import zoo
-from layerwise.launch.image_files import Arrays, damaged, read_arrays
-
-Shape = tuple[int, int, int]  # channels, height, width
+from layerwise.launch.image_files import Stored, read_arrays
+from layerwise.launch.training import pixels
+from layerwise.launch.training.image_tree import find_parts, read_tree
+from layerwise.launch.training.images import Images, InMemory, OnDisk, Preparation, Shape
 
 PADDING = -100  # the label of a sample that only fills a batch; cross-entropy ignores it
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_TEST_FOLDERS = ("val", "validation", "valid", "test")
-
-
-class Images(Protocol):
-    labels: Tensor
-
-    def read(self, indices: Tensor, shape: Shape, augment: bool) -> Tensor:
-        """Normalised images. Augmentation draws from torch's generator."""
+_DIGITS_WHITE = 16
 
 
 @dataclass(frozen=True)
@@ -35,55 +29,24 @@ class Data:
     name: str
     train: Images
     test: Images
-    classes: int
+    class_names: Sequence[str]
     shape: Shape  # as stored, or the usual one for photographs
+    files: Sequence[str | Path] = ()
+    notes: Sequence[str] = ()  # what was found, and what was left out
 
+    @property
+    def classes(self) -> int:
+        return len(self.class_names)
 
-@dataclass
-class InMemory:
-    pixels: Tensor
-    labels: Tensor
-    mean: Tensor
-    std: Tensor
+    def prepared(self, **changes: Any) -> "Data":
+        """With those fields of its `Preparation` changed that are not None."""
+        new = replace(self.train.preparation, **{name: value for name, value in changes.items() if value is not None})
+        return replace(self, train=replace(self.train, preparation=new), test=replace(self.test, preparation=new))
 
-    def read(self, indices: Tensor, shape: Shape, augment: bool) -> Tensor:
-        images = (self.pixels[indices] - self.mean) / self.std
-        count, channels, height, width = images.shape
-        if augment and channels == 3:  # shifts and mirror images suit photographs, but not digits
-            padded, corners = functional.pad(images, (4, 4, 4, 4)), torch.randint(9, (count, 2)).tolist()
-            images = torch.stack([padded[i, :, y : y + height, x : x + width] for i, (y, x) in enumerate(corners)])
-            images = torch.where(torch.rand(count, 1, 1, 1) < 0.5, images.flip(3), images)
-        if (height, width) != shape[1:]:
-            images = functional.interpolate(images, shape[1:], mode="bilinear", antialias=True)
-        return _with_channels(images, shape[0])
-
-
-@dataclass
-class OnDisk:
-    paths: Sequence[str]
-    labels: Tensor
-
-    def read(self, indices: Tensor, shape: Shape, augment: bool) -> Tensor:
-        vision, size = zoo.require("torchvision", "Reading image files"), shape[1:]
-        steps = vision.transforms
-        if augment:
-            crop = [steps.RandomResizedCrop(size), steps.RandomHorizontalFlip()]
-        else:
-            crop = [steps.Resize(round(max(size) * 256 / 224)), steps.CenterCrop(size)]
-        prepare = steps.Compose([*crop, steps.ToTensor(), steps.Normalize(IMAGENET_MEAN, IMAGENET_STD)])
-        images = []
-        for index in indices.tolist():
-            try:
-                images.append(prepare(vision.datasets.folder.pil_loader(self.paths[index])))
-            except Exception as error:  # each decoder has its own kinds
-                raise damaged(Path(self.paths[index]), zoo.summary(error)) from error
-        return _with_channels(torch.stack(images), shape[0])
-
-
-def _with_channels(images: Tensor, channels: int) -> Tensor:
-    if images.shape[1] == channels:
-        return images
-    return images.mean(1, keepdim=True).repeat(1, channels, 1, 1)
+    def digest(self) -> str:
+        """Tells this training set from another of its size, wherever it lies."""
+        with _reading("the data"):
+            return self.train.digest()
 
 
 def digits() -> Data:
@@ -91,72 +54,56 @@ def digits() -> Data:
     bunch = zoo.require("sklearn.datasets", "Training without --data").load_digits()
     images, labels = bunch.images[:, None].astype(np.uint8), bunch.target.astype(np.int64)
     held = np.arange(len(labels)) % 5 == 0
-    return _in_memory("digits", (images[~held], labels[~held]), (images[held], labels[held]))
+    return _in_memory(Stored("digits", (images[~held], labels[~held]), (images[held], labels[held])), _DIGITS_WHITE)
 
 
-def open_data(folder: Path) -> Data:
-    try:
-        root = folder.expanduser()
+def open_data(folder: Path, white: float | None = None) -> Data:
+    """`white` is that colour's value in image files of more than 8 bits."""
+    with _reading(folder):
+        root = user_path(folder)
         if not root.is_dir():
             raise LayerwiseError(f"There is no data folder {folder}. Check the path, and unpack any archive.")
-        if not (root / "train").is_dir() and (found := read_arrays(root)):
-            return _in_memory(*found)
-        return _image_tree(root)
+        if not find_parts(root) and (found := read_arrays(root)):
+            return _in_memory(found, 255)
+        return _image_tree(root, white)
+
+
+@contextlib.contextmanager
+def _reading(what: object) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        raise LayerwiseError(f"Cannot read {error.filename or folder}: {error.strerror or error}.") from error
+        raise LayerwiseError(f"Cannot read {error.filename or what}: {reason(error)}.") from error
 
 
-def _in_memory(name: str, train: Arrays, test: Arrays) -> Data:
+def _in_memory(stored: Stored, white: int) -> Data:
+    train, test = stored.train, stored.test
+    _, channels, height, width = train[0].shape
     sample = torch.from_numpy(train[0][:: len(train[0]) // 4096 + 1]).float()
-    std, mean = torch.std_mean(sample, (0, 2, 3), correction=0, keepdim=True)
+    std, mean = torch.std_mean(sample, (0, 2, 3), correction=0)
+    moments = (tuple((values / white).tolist()) for values in (mean, std.clamp(min=1)))
+    photographs = channels == 3  # shifts and mirror images suit them, but not digits
+    preparation = Preparation(next(moments), next(moments), photographs, photographs)
     training, testing = (
-        InMemory(torch.from_numpy(images), torch.from_numpy(labels), mean, std.clamp(min=1))
+        InMemory(torch.from_numpy(images), torch.from_numpy(labels), preparation, white)
         for images, labels in (train, test)
     )
-    _, channels, height, width = train[0].shape
-    return Data(name, training, testing, int(max(train[1].max(), test[1].max())) + 1, (channels, height, width))
+    count = int(max(train[1].max(), test[1].max())) + 1
+    names = stored.class_names if len(stored.class_names) == count else [str(number) for number in range(count)]
+    notes = [f"Training and test images: {stored.files[0].parent}"] if stored.files else []
+    return Data(stored.name, training, testing, names, (channels, height, width), stored.files, notes)
 
 
-def _image_tree(root: Path) -> Data:
-    """`train/CLASS/*` with `val/CLASS/*`. Without a test folder, every tenth image is held out."""
-    top = root / "train" if (root / "train").is_dir() else root
-    train = _list_images(top)
-    if not train:
-        raise LayerwiseError(
-            f"Found no data set in {root}. It must hold unpacked CIFAR-10 or CIFAR-100, the four MNIST-format files, "
-            "or images as train/CLASS/* and val/CLASS/*. Nothing is downloaded."
-        )
-    classes = {name: number for number, name in enumerate(sorted({name for _, name in train}))}
-    if len(classes) < 2:
-        raise LayerwiseError(f"{top} has images of one class only. Give each class its own folder.")
-    test_top = next((root / name for name in _TEST_FOLDERS if top != root and (root / name).is_dir()), None)
-    if test_top is None:
-        train, test = [item for at, item in enumerate(train) if at % 10], train[::10]
-    elif not (test := _list_images(test_top)):
-        raise LayerwiseError(f"{test_top} has no images in class folders. Sort them into folders, as in {top}.")
-    if strangers := {name for _, name in test} - classes.keys():
-        raise LayerwiseError(f"The class {min(strangers)} is in {test_top} but not in {top}. Check both folders.")
-    training, testing = (
-        OnDisk([path for path, _ in items], torch.tensor([classes[name] for _, name in items]))
-        for items in (train, test)
+def _image_tree(root: Path, white: float | None) -> Data:
+    tree, preparation = read_tree(root), Preparation(IMAGENET_MEAN, IMAGENET_STD, True, True)
+    numbers = {name: number for number, name in enumerate(tree.classes)}
+    train, test = (
+        OnDisk([item.path for item in items], torch.tensor([numbers[item.kind] for item in items]), preparation, white)
+        for items in (tree.train, tree.test)
     )
-    return Data("image folders", training, testing, len(classes), (3, 224, 224))
-
-
-def _list_images(top: Path) -> list[tuple[str, str]]:
-    """Each image's path and class, in an order that all ranks share. Hidden files are editors' and systems' own."""
-    is_image = zoo.require("torchvision.datasets.folder", "Reading image files").is_image_file
-    found = []
-    for folder in top.iterdir():
-        if folder.is_dir() and not folder.name.startswith("."):
-            for parent, inner, names in os.walk(folder, onerror=_raise):
-                inner[:] = [name for name in inner if not name.startswith(".")]
-                found += [(f"{parent}/{n}", folder.name) for n in names if is_image(n) and not n.startswith(".")]
-    return sorted(found)
-
-
-def _raise(error: OSError) -> None:
-    raise error
+    if white is None:
+        pixels.check_depth(train.paths)
+    return Data("image folders", train, test, tree.classes, (3, 224, 224), [*train.paths, *test.paths], tree.notes)
 
 
 @dataclass
@@ -174,12 +121,13 @@ class Batches(Dataset[Any]):
     replica: int
     replicas: int
     seed: tuple[int, ...] | None = None  # of the augmentation, if any
+    done: int = 0  # samples of `order` that a resumed run skips. The fillers stay those of an unbroken one.
 
     def __len__(self) -> int:
-        return -(-len(self.order) // (self.size * self.replicas))
+        return -((self.done - len(self.order)) // (self.size * self.replicas))
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor] | LayerwiseError:
-        start = (index * self.replicas + self.replica) * self.size
+        start = self.done + (index * self.replicas + self.replica) * self.size
         places = torch.arange(start, start + self.size)
         indices = self.order[places % len(self.order)]
         labels = self.images.labels[indices].masked_fill(places >= len(self.order), PADDING)

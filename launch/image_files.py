@@ -5,9 +5,9 @@ import math
 import pickle
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -26,18 +26,38 @@ _CIFAR_LAYOUTS = (
     (["train"], "test", 100),
     (["train.bin"], "test.bin", 100),
 )
+_CIFAR_NAMES = ("batches.meta", "meta", "batches.meta.txt", "fine_label_names.txt")
 _IDX = re.compile(r"(.*?)(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(\.gz)?")
 _ARRAY_NAMES = {"_reconstruct", "_frombuffer", "ndarray", "dtype", "scalar"}
+# What Synology, QNAP, macOS, Windows, Linux and Python leave in a folder, beside hidden files.
+_CLUTTER = {
+    "@eadir", "#recycle", "#snapshot", "@tmp", "@recycle", "@recently-snapshot", "@__thumb", "@transcode", "__macosx",
+    "icon\r", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini", "lost+found", "__pycache__",
+}  # fmt: skip
+
+
+class Stored(NamedTuple):
+    name: str  # the format's
+    train: Arrays
+    test: Arrays
+    class_names: Sequence[str] = ()
+    files: Sequence[Path] = ()
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a file or folder is a system's own."""
+    return name.startswith(".") or name.lower() in _CLUTTER
 
 
 def damaged(path: Path, cause: str) -> LayerwiseError:
     return LayerwiseError(f"The data file {path} is damaged: {cause}. Fetch it again.")
 
 
-def read_arrays(root: Path) -> tuple[str, Arrays, Arrays] | None:
-    """The format's name, the training set and the test set. They may lie up to two folders down."""
+def read_arrays(root: Path) -> Stored | None:
+    """The files may lie up to two folders down."""
     for depth in ("", "*/", "*/*/"):
         folders = sorted(filter(Path.is_dir, root.glob(depth))) if depth else [root]
+        folders = [folder for folder in folders if not any(map(is_clutter, folder.relative_to(root).parts))]
         found = [(folder, data) for folder in folders for data in _read_folder(folder)]
         if len(found) > 1:
             raise LayerwiseError(f"There is a data set in both {found[0][0]} and {found[1][0]}. Name one of them.")
@@ -46,15 +66,16 @@ def read_arrays(root: Path) -> tuple[str, Arrays, Arrays] | None:
     return None
 
 
-def _read_folder(folder: Path) -> Iterator[tuple[str, Arrays, Arrays]]:
-    names = sorted(path.name for path in folder.iterdir() if path.is_file())
+def _read_folder(folder: Path) -> Iterator[Stored]:
+    names = sorted(path.name for path in folder.iterdir() if not is_clutter(path.name) and path.is_file())
     for training, test, classes in _CIFAR_LAYOUTS:
         if {*training, test} & set(names):
             if missing := [name for name in (*training, test) if name not in names]:
                 raise LayerwiseError(f"{folder} looks like CIFAR-{classes} but lacks {missing[0]}. Unpack it again.")
             images, labels = zip(*(_read_cifar(folder / name, classes) for name in training), strict=True)
             train = np.concatenate(images), np.concatenate(labels)
-            yield f"CIFAR-{classes}", train, _read_cifar(folder / test, classes)
+            paths = [folder / name for name in (*training, test, *_CIFAR_NAMES)]
+            yield Stored(f"CIFAR-{classes}", train, _read_cifar(folder / test, classes), _cifar_names(folder), paths)
             return
     if matches := [match for name in names if (match := _IDX.fullmatch(name))]:
         if len(prefixes := sorted({match[1] for match in matches})) > 1:
@@ -63,7 +84,7 @@ def _read_folder(folder: Path) -> Iterator[tuple[str, Arrays, Arrays]]:
         train, test_set = (_read_idx_pair(folder, files, part) for part in ("train", "test"))
         if train[0].shape[1:] != test_set[0].shape[1:]:
             raise damaged(files["test", "images"], "its images differ in size from the training images")
-        yield "MNIST-format", train, test_set
+        yield Stored("MNIST-format", train, test_set, (), list(files.values()))
 
 
 def _read_idx_pair(folder: Path, files: dict[tuple[str, str], Path], part: str) -> Arrays:
@@ -100,6 +121,27 @@ class _ArraysOnly(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+def _unpickle(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        return {_text(key): value for key, value in _ArraysOnly(file, encoding="latin1").load().items()}
+
+
+def _text(word: str | bytes) -> str:
+    return word.decode() if isinstance(word, bytes) else str(word)
+
+
+def _cifar_names(folder: Path) -> list[str]:
+    if not (path := next((folder / name for name in _CIFAR_NAMES if (folder / name).is_file()), None)):
+        return []
+    try:
+        if path.suffix == ".txt":
+            return path.read_text("utf-8-sig").split()
+        entries = _unpickle(path)
+        return [_text(name) for name in entries.get("label_names") or entries["fine_label_names"]]
+    except Exception as error:  # a cut pickle can raise anything
+        raise damaged(path, zoo.summary(error)) from error
+
+
 def _read_cifar(path: Path, classes: int) -> Arrays:
     try:
         if path.suffix == ".bin":
@@ -107,9 +149,7 @@ def _read_cifar(path: Path, classes: int) -> Arrays:
             rows = np.fromfile(path, np.uint8).reshape(-1, label_bytes + math.prod(_CIFAR_SHAPE))
             pixels, labels = rows[:, label_bytes:], rows[:, label_bytes - 1].astype(np.int64)
         else:
-            with path.open("rb") as file:
-                loaded = _ArraysOnly(file, encoding="latin1").load()
-            entries = {key.decode() if isinstance(key, bytes) else key: value for key, value in loaded.items()}
+            entries = _unpickle(path)
             pixels = np.asarray(entries["data"], np.uint8)
             labels = np.asarray(entries["labels" if classes == 10 else "fine_labels"], np.int64)
         images = pixels.reshape(len(labels), *_CIFAR_SHAPE)

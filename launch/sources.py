@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import math
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from layerwise.errors import LayerwiseError
 from layerwise.launch import zoo
+from layerwise.units import format_bytes
 
 Device = torch.device | str
 Call = tuple[tuple[Tensor, ...], dict[str, Any]]
@@ -23,8 +25,11 @@ DTYPES |= {
     name: getattr(torch, name)
     for name in ("float32", "float64", "float16", "bfloat16", "int64", "long", "int32", "uint8", "bool")
 }
-_INPUT = re.compile(r"(?:(\w+)=)?(\d{1,12}(?:[x×]\d{1,12}){0,7})(?::([a-z]\w*)(?::(\d{1,18}))?)?", re.A | re.I)
-_MOST_ELEMENTS = 2**40
+_INPUT = re.compile(r"(?:(\w+)=)?(\d+(?:[x×]\d+)*)(?::([a-z]\w*)(?::(\d+))?)?", re.A | re.I)
+LIMIT_CHARACTERS = 200
+LIMIT_DIMS = 8
+LIMIT_ELEMENTS = 2**40
+LIMIT_INPUTS = 1000
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -39,18 +44,28 @@ class Input:
 
     @staticmethod
     def parse(text: str) -> "Input":
+        if len(text) > LIMIT_CHARACTERS:
+            raise LayerwiseError(f"The input {text[:40]!r}... is over the limit of {LIMIT_CHARACTERS} characters.")
         match = _INPUT.fullmatch(text.strip())
         shape = tuple(int(size) for size in re.split("[xX×]", match[2])) if match else ()
-        if not match or not 0 < math.prod(shape) <= _MOST_ELEMENTS:
+        if not match or 0 in shape:
             raise LayerwiseError(
                 f"Malformed shape {text!r:.80}. Write positive sizes joined by x, as in 32x3x224x224 or 8x1024:int64."
             )
+        if len(shape) > LIMIT_DIMS:
+            raise LayerwiseError(f"The input {text} has {len(shape)} dims, over the limit of {LIMIT_DIMS}.")
+        if math.prod(shape) > LIMIT_ELEMENTS:
+            raise LayerwiseError(f"The input {text} is over the limit of {LIMIT_ELEMENTS:,} elements. Check its sizes.")
         dtype, bound = match[3] and match[3].lower(), int(match[4]) if match[4] else None
         if dtype and dtype not in DTYPES:
             raise LayerwiseError(f"Unknown dtype '{dtype}' in --input {text}. Use one of {', '.join(DTYPES)}.")
         if bound is not None:
             kind = DTYPES[dtype]
-            if kind.is_floating_point or kind == torch.bool or not 0 < bound <= torch.iinfo(kind).max + 1:
+            if (
+                kind.is_floating_point
+                or kind == torch.bool
+                or not 0 < bound <= min(torch.iinfo(kind).max + 1, 2**63 - 1)
+            ):
                 raise LayerwiseError(f"--input {text}: a bound is a positive number that an integer dtype can hold.")
         return Input(match[1], shape, dtype, bound)
 
@@ -62,11 +77,25 @@ class Input:
         dtype = DTYPES[self.dtype] if self.dtype else torch.get_default_dtype()
         if device.type == "meta":
             return torch.empty(self.shape, dtype=dtype, device=device)
+        self._require_room(torch.get_default_dtype() if dtype.is_floating_point else torch.int64)
         if (self.keyword or "").endswith("attention_mask"):
             return torch.ones(self.shape, dtype=dtype, device=device)
         if dtype.is_floating_point:
             return torch.randn(self.shape, generator=generator, device="cpu").to(device, dtype)
         return torch.randint(self.bound or 2, self.shape, generator=generator, device="cpu").to(device, dtype)
+
+    def zeros(self, device: torch.device) -> Tensor:
+        self._require_room(torch.get_default_dtype())
+        return torch.zeros(self.shape, device=device)
+
+    def _require_room(self, dtype: torch.dtype) -> None:
+        """Values are made on the host, where the system would grant too much memory and then kill the process."""
+        size_bytes = math.prod(self.shape) * dtype.itemsize
+        if size_bytes > (host_bytes := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+            raise LayerwiseError(
+                f"The input {self} takes {format_bytes(size_bytes)}, and this machine has {format_bytes(host_bytes)}. "
+                "Give one replica's batch."
+            )
 
 
 @dataclass(frozen=True)
@@ -82,6 +111,8 @@ class Source:
         zoo.library_of(self.model)
         if not self.inputs:
             raise LayerwiseError("Give one replica's input shape, as in --input 32x3x224x224.")
+        if len(self.inputs) > LIMIT_INPUTS:
+            raise LayerwiseError(f"There are {len(self.inputs):,} inputs, over the limit of {LIMIT_INPUTS:,}.")
         keywords = [keyword for text in self.inputs if (keyword := Input.parse(text).keyword)]
         if len(set(keywords)) < len(keywords):
             raise LayerwiseError(f"--input names {max(keywords, key=keywords.count)} twice. Give it once.")

@@ -11,10 +11,14 @@ from torch import nn
 
 from layerwise.errors import LayerwiseError
 from layerwise.launch import flags, job, zoo
-from layerwise.launch.datasets import Data, Shape, digits, open_data
+from layerwise.launch.datasets import Data, digits, open_data
 from layerwise.launch.sources import Input, autocast, check_amp, lay_out, to_channels_last
 from layerwise.launch.terminal import print_plan
 from layerwise.launch.trainer import Recipe, Trainer, small_cnn
+from layerwise.launch.training import pretrained, result
+from layerwise.launch.training.image_tree import some
+from layerwise.launch.training.images import Shape
+from layerwise.plan_text import printable
 from layerwise.runtime.ranks import join, world
 from layerwise.runtime.state import full_state_dict
 
@@ -32,6 +36,12 @@ def train(
         str | None, typer.Option("--input", metavar="NxCxHxW", help="One replica's batch. Images are resized to it.")
     ] = None,
     batch: Annotated[int | None, typer.Option(min=1, help="One replica's batch size alone. Default: 32.")] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Random weights, even if MODEL names trained ones.")] = False,
+    crop: Annotated[bool | None, typer.Option(help="Crop or shift at random. Default: for photographs.")] = None,
+    mirror: Annotated[bool | None, typer.Option(help="Mirror at random. Default: for photographs.")] = None,
+    white: Annotated[
+        float | None, typer.Option(metavar="VALUE", help="White in 16-bit or float images. Default: 65535 or 1.")
+    ] = None,
     epochs: Annotated[int, typer.Option(min=1)] = 10,
     lr: Annotated[float | None, typer.Option(help="The peak learning rate. Default: by optimizer.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32)] = 0,
@@ -41,7 +51,8 @@ def train(
     ] = None,
     save_every: Annotated[int | None, typer.Option(min=1, metavar="STEPS", help="Save inside epochs too.")] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the final state dict.")
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Write the state dict, and its classes to FILE.json."),
     ] = None,
     amp: flags.Amp = None,
     channels_last: flags.ChannelsLast = False,
@@ -53,21 +64,36 @@ def train(
     check_amp(amp)
     library = model and zoo.library_of(model)
     wanted = _parse_shape(shape, batch)
-    if lr is not None and not 0 < lr < math.inf:
-        raise LayerwiseError(f"--lr must be a positive number, not {lr}.")
+    for flag, number in (("--lr", lr), ("--white", white)):
+        if number is not None and not 0 < number < math.inf:
+            raise LayerwiseError(f"{flag} must be a positive number, not {number}.")
     if save_every and not checkpoint:
         raise LayerwiseError("--save-every needs a folder to save in. Add --checkpoint DIR.")
-    if output and (output.is_dir() or not os.access(output.parent, os.W_OK) or not output.parent.is_dir()):
-        raise LayerwiseError(f"Cannot write {output}. Name a file in a folder that exists.")
 
     device, ranks, console = join(), world(), job.console()
-    dataset = ranks.together("reading the data", lambda: digits() if data is None else open_data(data))
-    sizes = {"training": len(dataset.train.labels), "test": len(dataset.test.labels), "classes": dataset.classes}
-    ranks.same("the data", sizes)
+    dataset = ranks.together("reading the data", lambda: digits() if data is None else open_data(data, white))
+    sizes = {"training": len(dataset.train.labels), "test": len(dataset.test.labels)}
+    ranks.same("the data", sizes | {"classes": dataset.class_names})
+    if output:
+        inputs = [*zoo.files_of(model or ""), plan, options.get("cluster"), *dataset.files]
+        ranks.share(lambda: result.check_output(output, inputs, checkpoint))
+    for note in (*dataset.notes, f"Classes: {some(dataset.class_names)}"):
+        console.print(printable(note), soft_wrap=True)
+
     size, image = wanted or (batch or DEFAULT_BATCH, _default_shape(dataset, bool(library)))
     torch.manual_seed(seed)
     plain = ranks.together("building the model", lambda: _build(model, image, dataset.classes))
-    example = torch.zeros(size, *image, device=device)
+    dataset = dataset.prepared(crop=crop, mirror=mirror)
+    from_trained = not fresh and ranks.share(lambda: pretrained.names_weights(model))
+    if model and from_trained:
+        # Rank 0 alone reads them, however long a download takes. `parallelize` gives all ranks its weights.
+        trained, head = ranks.share(lambda: pretrained.load_into(plain, model, dataset.class_names))
+        console.print(f"Weights: those of {model}, {head}", soft_wrap=True)
+        dataset = dataset.prepared(mean=trained.mean, std=trained.std)
+        image = image if wanted else trained.shape or image
+    elif library:
+        console.print("Weights: random")
+    example = Input.parse("x".join(map(str, (size, *image)))).zeros(device)
     call = (to_channels_last(example) if channels_last else example,), dict[str, Any]()
     with autocast(amp, device):
         parallel = job.wrap(lay_out(plain.to(device).train(), channels_last), call, {**options, "plan": plan})
@@ -80,13 +106,15 @@ def train(
     )
     workers = _default_workers() if workers is None else workers
     optimizer = job.optimizer_name(parallel, options)
-    recipe = Recipe(image, size, epochs, optimizer, lr, seed, amp, channels_last, workers, checkpoint, save_every)
+    recipe = Recipe(
+        image, size, epochs, optimizer, lr, seed, amp, channels_last, workers, checkpoint, save_every, from_trained
+    )
     accuracy = Trainer(parallel, dataset, recipe).run()
     console.print(f"Test accuracy: {accuracy:.2%} on {sizes['test']:,} images")
     if output:
         state = full_state_dict(parallel)
-        ranks.share(lambda: _write(state, output))
-        console.print(f"Wrote {output}", soft_wrap=True)
+        written = ranks.share(lambda: result.write(output, state, model, dataset, image))
+        console.print(f"Wrote {' and '.join(map(str, written))}", soft_wrap=True)
 
 
 def _parse_shape(text: str | None, batch: int | None) -> tuple[int, Shape] | None:
@@ -114,10 +142,3 @@ def _default_workers() -> int:
 
 def _build(model: str | None, shape: Shape, classes: int) -> nn.Module:
     return small_cnn(shape, classes) if model is None else zoo.build(model, classes)
-
-
-def _write(state: dict[str, Any], path: Path) -> None:
-    try:
-        torch.save(state, path)
-    except (OSError, RuntimeError) as error:
-        raise LayerwiseError(f"Cannot write {path}: {zoo.summary(error)}.") from error

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from layerwise.errors import LayerwiseError
 from layerwise.launch import job
-from layerwise.launch.datasets import PADDING, Batches, Data, Shape, mix, shuffled
+from layerwise.launch.datasets import PADDING, Batches, Data, mix, shuffled
 from layerwise.launch.sources import autocast, tensors_in, to_channels_last
+from layerwise.launch.training.images import Shape
 from layerwise.runtime.checkpoint import has_checkpoint, load, save
 from layerwise.runtime.module import ParallelModule
 
@@ -24,6 +25,7 @@ WARM_UP = 0.05  # of the whole run
 AUXILIARY_WEIGHT = 0.3  # of further heads, such as Inception's
 LABEL_SMOOTHING = 0.1
 LOG_SECONDS = 30
+_RANDOM = "random (--fresh)"
 
 
 def small_cnn(shape: Shape, classes: int) -> nn.Module:
@@ -53,6 +55,7 @@ class Recipe:
     workers: int = 0
     checkpoint: Path | None = None
     save_every: int | None = None
+    from_trained: bool = False
 
 
 class Trainer:
@@ -67,12 +70,14 @@ class Trainer:
         self.loss = nn.CrossEntropyLoss(ignore_index=PADDING, reduction="sum", label_smoothing=LABEL_SMOOTHING)
         self.count = len(data.train.labels)
         self.seen = 0  # samples, over all epochs
-        self.identity = {"data": data.name, "training images": self.count, "--seed": recipe.seed}
+        self.identity: dict[str, Any] = {"data": data.name, "training images": self.count, "--seed": recipe.seed}
+        self.identity["first weights"] = "trained" if recipe.from_trained else _RANDOM
+        if recipe.checkpoint:
+            self.identity |= {"classes": list(data.class_names), "the data's checksum": self.world.share(data.digest)}
 
     def run(self) -> float:
         """Trains for the epochs that are left, and returns the test accuracy."""
         self._resume()
-        torch.manual_seed(mix(self.recipe.seed, self.seen, self.world.rank))
         accuracy, epochs = None, self.recipe.epochs
         for epoch in range(self.seen // self.count, epochs):
             start, before = time.perf_counter(), self.seen
@@ -86,9 +91,8 @@ class Trainer:
 
     def _train_epoch(self, epoch: int) -> float:
         recipe, model = self.recipe, self.model.train()
-        order = shuffled(self.count, recipe.seed, epoch)[self.seen % self.count :]
-        seed = (recipe.seed, epoch)
-        batches = Batches(self.data.train, order, recipe.shape, recipe.batch, model.replica, model.replicas, seed)
+        order, seed, done = shuffled(self.count, recipe.seed, epoch), (recipe.seed, epoch), self.seen % self.count
+        batches = Batches(self.data.train, order, recipe.shape, recipe.batch, model.replica, model.replicas, seed, done)
         total = torch.zeros((), device=self.device)
         for step, (images, labels) in enumerate(self._track(batches, f"epoch {epoch + 1}/{recipe.epochs}"), 1):
             after = min(self.seen + recipe.batch * model.replicas, (epoch + 1) * self.count)
@@ -97,9 +101,10 @@ class Trainer:
             if recipe.save_every and step % recipe.save_every == 0 and step < len(batches):
                 self._finite(total)
                 self._save()
-        return self._finite(total) / len(order)
+        return self._finite(total) / (self.count - done)
 
     def _step(self, images: Tensor, labels: Tensor, done: float) -> Tensor:
+        self._seed()
         for group in self.optimizer.param_groups:  # a linear warm-up, then half a cosine
             group["lr"] = self.rate * min(done / WARM_UP, 1) * (1 + math.cos(math.pi * done)) / 2
         with autocast(self.recipe.amp, self.device):
@@ -112,6 +117,13 @@ class Trainer:
         self.scaler.update()
         self.optimizer.zero_grad()
         return first.detach()
+
+    def _seed(self) -> None:
+        """A step's draws, such as dropout's, depend on its place in the run and not on where the job started."""
+        seed = mix(self.recipe.seed, self.seen, self.world.rank)
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
 
     def _heads(self, output: Any) -> list[Tensor]:
         tensors = tensors_in(output["logits"] if isinstance(output, Mapping) and "logits" in output else output)
@@ -175,10 +187,11 @@ class Trainer:
         extra = load(folder, self.model, self.optimizer)
         if not isinstance(extra, dict) or extra.keys() != {"identity", "seen", "scaler"}:
             raise LayerwiseError(f"`layerwise train` did not write the checkpoint {folder}. Name another folder.")
+        theirs = {"first weights": _RANDOM} | extra["identity"]  # an older checkpoint says less
         for name, value in self.identity.items():
-            if (saved := extra["identity"].get(name)) != value:
+            if (saved := theirs.get(name, value)) != value:
                 raise LayerwiseError(
-                    f"The checkpoint {folder} is of another run ({name}: {saved} there, {value} here). "
+                    f"The checkpoint {folder} is of another run ({name}: {saved!s:.200} there, {value!s:.200} here). "
                     "Repeat that run's arguments, or name another folder."
                 )
         self.seen = extra["seen"]

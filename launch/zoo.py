@@ -1,5 +1,6 @@
-"""Builds the model that a name such as `torchvision:vgg16` stands for. It always has fresh weights."""
+"""Builds the model that a name such as `torchvision:vgg16` stands for, with fresh weights."""
 
+import copy
 import difflib
 import importlib
 import importlib.util
@@ -8,7 +9,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -96,8 +97,12 @@ def _timm(name: str, settings: dict[str, int]) -> nn.Module:
     return model
 
 
-@cache
 def hf_config(name: str) -> Any:
+    """A copy, since a model keeps and edits it. The hub is asked once, but a folder may have changed."""
+    return _read_config(name) if user_path(name).exists() else copy.deepcopy(_hub_config(name))
+
+
+def _read_config(name: str) -> Any:
     transformers = require("transformers", f"hf:{name}")
     try:
         config = transformers.AutoConfig.from_pretrained(str(user_path(name)), trust_remote_code=False)
@@ -111,8 +116,16 @@ def hf_config(name: str) -> Any:
     return config
 
 
-def hf_class(name: str) -> Any:
+_hub_config = lru_cache(16)(_read_config)
+
+
+def hf_class(name: str, classifier: bool = False) -> Any:
+    """With `classifier`, a backbone's class gives way to the one that adds a head for images."""
     transformers, config = require("transformers", f"hf:{name}"), hf_config(name)
+    is_one = any("Classification" in str(architecture) for architecture in config.architectures or ())
+    if classifier and not is_one and type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        kinds = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[type(config)]
+        return kinds[0] if isinstance(kinds, tuple | list) else kinds
     for architecture in config.architectures or ():
         found = getattr(transformers, str(architecture), None)
         if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
@@ -124,10 +137,10 @@ def hf_class(name: str) -> Any:
 
 
 def _hugging_face(name: str, settings: dict[str, int]) -> nn.Module:
-    config = hf_config.__wrapped__(name)  # its own copy, since a model keeps and edits it
+    config = hf_config(name)
     if settings:
         config.num_labels = settings["num_classes"]
-    model: nn.Module = hf_class(name)(config)
+    model: nn.Module = hf_class(name, classifier=bool(settings))(config)
     return model.train()
 
 

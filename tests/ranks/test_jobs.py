@@ -8,7 +8,8 @@ import pytest
 import torch
 from commands import layerwise, write_mnist, write_models
 
-from layerwise.launch import trainer
+from layerwise.launch import trainer, zoo
+from layerwise.launch.datasets import open_data
 from layerwise.runtime.module import ParallelModule
 
 TWO = ("--cluster", "cpu:2")
@@ -64,6 +65,21 @@ def test_uneven_batches_replicas_and_resuming_all_give_one_result(ranks, tmp_pat
     assert "after 1.64 epochs" in resumed.out
     check(resumed)
     check(layerwise(*alone, *saving))  # nothing is left to do
+
+
+def test_dropout_and_batch_norm_resume_and_the_accuracy_is_the_written_weights(ranks, tmp_path):
+    models, data, weights = write_models(tmp_path), write_mnist(tmp_path / "data"), tmp_path / "weights.pt"
+    words = ("train", f"{models}:net", "--data", data, "--input", "8x3x8x8", "--epochs", 2, *TWO, "-o", weights)
+    words += ("--strategy", "model", "--optimizer", "momentum", "--save-every", 3, "--checkpoint")
+    want = accuracy(ranks(2).run(command, *words, tmp_path / "whole")[0]), torch.load(weights)
+    ranks(2).run(interrupted, 7, *words, tmp_path / "stopped")
+    assert accuracy(ranks(2).run(command, *words, tmp_path / "stopped")[0]) == want[0]
+    torch.testing.assert_close(torch.load(weights), want[1])
+
+    plain, test = zoo.build(f"{models}:net", 4).eval(), open_data(data).test
+    plain.load_state_dict(want[1])
+    guesses = plain(test.read(torch.arange(23), (3, 8, 8), augment=False)).argmax(1)
+    assert want[0] == pytest.approx(100 * (guesses == test.labels).sum().item() / 23, abs=0.01)
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,11 @@ def test_every_option_is_a_flag(models):
         ("FILE:net --input 4,3,8,8", "Malformed shape"),
         ("FILE:net --input 4x0x8x8", "Malformed shape"),
         ("FILE:net --input 4x3x8x", "Malformed shape"),
+        ("FILE:net --input 1x1x1x1x1x1x1x1x1", "9 dims, over the limit of 8"),
+        ("FILE:net --input 1048576x1048577", "over the limit of 1,099,511,627,776 elements"),
+        pytest.param("FILE:net --input " + "9" * 20_000, "over the limit of 200 characters", id="digits"),
+        pytest.param("FILE:net" + " --input 1" * 1001, "over the limit of 1,000", id="inputs"),
+        ("FILE:net --input 4x3x8x8 -o FILE", "would overwrite the input"),
         ("FILE:net --input 4x8:fp7", "Unknown dtype 'fp7'"),
         ("FILE:net --input 4x8:uint8:300", "a bound"),
         ("FILE:net --input 4x5x8x8", "cannot run the example call"),
@@ -70,6 +75,23 @@ def test_every_option_is_a_flag(models):
 )
 def test_plan_refuses(models, words, message):
     assert message in refusal("plan", "--cluster", "cpu:2", *(w.replace("FILE", str(models)) for w in words.split()))
+
+
+def test_no_command_overwrites_its_input(models, tmp_path):
+    cluster, plan = tmp_path / "cluster.toml", tmp_path / "plan.json"
+    cluster.write_text('gpus = "cpu:1"')
+    planning = ("plan", f"{models}:net", *SHAPE, "--cluster", cluster, "-o")
+    assert layerwise(*planning, plan).status == 0
+    before = [path.read_text() for path in (cluster, plan, models)]
+    for words in [
+        (*planning, cluster),
+        ("cluster", cluster, "-o", cluster),
+        ("cluster", "--gpus", "h100:8", "--nccl-tests", plan, models, "-o", models),
+        ("report", plan, "--html", models),
+        ("train", "--plan", plan, "-o", tmp_path / "plan"),  # by the description beside the weights
+    ]:
+        assert "would overwrite the input" in refusal(*words)
+    assert [path.read_text() for path in (cluster, plan, models)] == before
 
 
 def test_a_missing_cluster_or_library_is_named(models, monkeypatch):
@@ -98,6 +120,10 @@ def test_a_plan_for_another_model_or_job_is_refused(models, tmp_path):
         ("train --save-every 5", "--checkpoint"),
         ("train FILE:linear --checkpoint FILE/run", "run"),
         ("train -o FILE/weights.pt", "Cannot write"),
+        ("train FILE:linear -o FILE", "would overwrite the input"),
+        ("train --checkpoint . -o checkpoint.json", "would overwrite the input"),
+        ("train --batch 9999999999999", "over the limit"),
+        ("verify FILE:net --input 1048576x1048576", "takes 4 TiB, and this machine has"),
         ("verify FILE:noisy --input 2x8", "draws random numbers"),
         ("bench FILE:net --input 2x8", "cannot run on this input"),
         ("bench FILE:linear --input 2x64 --against ddp", "eager or compile"),

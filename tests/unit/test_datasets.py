@@ -9,7 +9,8 @@ from commands import idx, layerwise, refusal, write_mnist
 from PIL import Image
 
 from layerwise import LayerwiseError
-from layerwise.launch.datasets import PADDING, Batches, InMemory, open_data
+from layerwise.launch.datasets import PADDING, Batches, open_data
+from layerwise.launch.training.images import InMemory, Preparation
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 3072), dtype=np.uint8)
 
@@ -49,8 +50,16 @@ def test_cifar(tmp_path, classes, binary):
     assert np.array_equal(data.test.pixels.flatten(1), PIXELS)
 
 
+def test_cifar_has_its_class_names(tmp_path):
+    names = [f"thing{number}" for number in range(10)]
+    (write_cifar(tmp_path / "a", 10, False) / "batches.meta").write_bytes(pickle.dumps({"label_names": names}, 2))
+    (write_cifar(tmp_path / "b", 10, True) / "batches.meta.txt").write_text("\n".join(names) + "\n\n")
+    assert open_data(tmp_path / "a").class_names == open_data(tmp_path / "b").class_names == names
+
+
 def test_mnist_as_torchvision_stores_it(tmp_path):
     write_mnist(tmp_path / "MNIST" / "raw")
+    (tmp_path / "MNIST/raw/._t10k-labels-idx1-ubyte").write_text("a file system's own")
     data = open_data(tmp_path)
     assert (len(data.train.labels), len(data.test.labels), data.classes) == (50, 23, 4)
     images = data.test.read(torch.arange(23), (3, 8, 8), augment=False)
@@ -106,7 +115,7 @@ def test_bad_folders_are_refused(tmp_path, make, message):
 
 @pytest.mark.parametrize(("count", "size", "replicas"), [(10, 2, 3), (12, 2, 3), (1, 4, 2), (13, 4, 1)])
 def test_each_sample_is_dealt_once_in_full_batches(count, size, replicas):
-    images = InMemory(torch.rand(count, 3, 8, 8), torch.arange(count), torch.zeros(()), torch.ones(()))
+    images = InMemory(torch.rand(count, 3, 8, 8), torch.arange(count), Preparation((0,), (1,), True, True))
 
     def deal(replica):
         return list(Batches(images, torch.arange(count), (3, 8, 8), size, replica, replicas, (1, 2)).load(0, False))
