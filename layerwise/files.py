@@ -16,6 +16,8 @@ from layerwise.units import format_bytes
 File = str | os.PathLike[str]
 Content = str | Callable[[BinaryIO], object]  # text, or a function that writes bytes
 
+PIECE_BYTES = 2**18
+
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -36,8 +38,11 @@ def user_path(path: File) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def read_text(path: File, what: str, limit_bytes: int) -> str:
-    """The file's text with `\\n` line ends, however an editor saved it. `what` is a noun such as "plan file"."""
+def read_text(path: File, what: str, limit_bytes: int, check: Callable[[Iterable[bytes]], None] | None = None) -> str:
+    """The file's text with `\\n` line ends, however an editor saved it. `what` is a noun such as "plan file".
+
+    `check` first gets the text as pieces of UTF-8, since the whole may take four times the file's size.
+    """
     try:
         with user_path(path).open("rb") as file:
             data = file.read(limit_bytes + 1)
@@ -45,9 +50,14 @@ def read_text(path: File, what: str, limit_bytes: int) -> str:
         raise LayerwiseError(f"Cannot read the {what} {path}: {reason(error)}.") from None
     if len(data) > limit_bytes:
         raise LayerwiseError(f"The {what} {path} is over the limit of {format_bytes(limit_bytes)}. Check the path.")
-    text = _decode(data)
-    del data
-    if text is None or len(_CONTROL.findall(text, 0, 4096)) > min(len(text), 4096) / 50:
+    start = data[:4096].decode(_encoding(data), "replace")
+    is_text = len(_CONTROL.findall(start)) <= len(start) / 50
+    if is_text and check:
+        pieces = (data[at : at + PIECE_BYTES] for at in range(0, len(data), PIECE_BYTES))
+        check(piece.encode() for piece in codecs.iterdecode(pieces, _encoding(data), "replace"))
+    text = _decode(data) if is_text else None
+    data = b""  # frees it
+    if text is None:
         raise LayerwiseError(f"The {what} {path} is not text. Unpack it if it is compressed, or save it as UTF-8.")
     for old, new in (("\ufeff", ""), ("\r\r\n", "\n"), ("\r\n", "\n"), ("\r", "\n")):
         text = text.replace(old, new)
@@ -154,11 +164,15 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "layerwise"
 
 
-def _decode(data: bytes) -> str | None:
+def _encoding(data: bytes) -> str:
     encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
     if encoding == "utf-8" and data[:4].count(0) == 2:  # UTF-16 with no mark
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    for attempt in (encoding, "cp1252"):
+        return "utf-16-be" if data[0] == 0 else "utf-16-le"
+    return encoding
+
+
+def _decode(data: bytes) -> str | None:
+    for attempt in (_encoding(data), "cp1252"):
         try:
             return data.decode(attempt)
         except UnicodeDecodeError:

@@ -7,8 +7,6 @@ from numpy.typing import NDArray
 
 from layerwise.schema import Mismatch
 
-PIECE_BYTES = 2**18
-
 _OTHER_BYTES = bytes(set(range(256)) - set(b'"[]{},'))
 _STEPS = bytes((byte in b"[{") - (byte in b"]}") & 255 for byte in range(256))  # as int8, the change of depth
 

@@ -13,7 +13,7 @@ from layerwise.errors import LayerwiseError
 from layerwise.files import RepeatedKeyError, read_text, without_repeats
 from layerwise.graph.factors import LABELS
 from layerwise.graph.splits import degrees
-from layerwise.json_limits import PIECE_BYTES, check_json
+from layerwise.json_limits import check_json
 from layerwise.mesh import Mesh, prime_factors
 from layerwise.program.saved import FATES
 from layerwise.schema import Check, Mismatch, flag, list_of, mapping, number, one_of, optional, record, row, text
@@ -98,10 +98,8 @@ _ONE_ENTRY_A_LINE = ("baselines", "parameters", "layers", "storage", "saved", "f
 
 
 def read(path: str | os.PathLike[str]) -> Any:
-    content = read_text(path, "plan file", LIMIT_BYTES)
     try:
-        pieces = (content[start : start + PIECE_BYTES].encode() for start in range(0, len(content), PIECE_BYTES))
-        check_json(pieces, LIMIT_DEPTH, LIMIT_LAYERS)
+        content = read_text(path, "plan file", LIMIT_BYTES, lambda text: check_json(text, LIMIT_DEPTH, LIMIT_LAYERS))
         return json.loads(content, object_pairs_hook=without_repeats)
     except Mismatch as error:
         problem = error.problem
@@ -132,9 +130,12 @@ def checked(data: Any, where: str, names: Collection[str]) -> dict[str, Any]:
         fields = {key: value for key, value in data.items() if key != "format"}
         for key in (key for key in fields if key not in names):
             schema.unknown(str(key), names)
+        short = {key: value for key, value in fields.items() if key not in _ONE_ENTRY_A_LINE}  # the rest takes seconds
+        schema.plain(LIMIT_DEPTH)(short)
+        record({key: _REQUIRED[key] for key in ("mesh", "replicas", "cluster")}, _OTHERS)(short)
+        mesh = _check_mesh(fields)
         schema.plain(LIMIT_DEPTH)(fields)
         record(_REQUIRED, _OTHERS)(fields)
-        mesh = _check_mesh(fields)
         _check_layers(fields, mesh)
         _check_storage(fields, mesh)
         _check_forecast(fields.get("forecast", {}))

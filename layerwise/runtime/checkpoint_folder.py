@@ -26,8 +26,8 @@ import torch
 
 from layerwise import schema
 from layerwise.errors import LayerwiseError
-from layerwise.files import sync
-from layerwise.json_limits import PIECE_BYTES, check_json
+from layerwise.files import PIECE_BYTES, sync
+from layerwise.json_limits import check_json
 from layerwise.units import format_bytes
 
 FORMAT = 1
