@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from layerwise.bounded import bounded_cache
 from layerwise.cost_model.links import KINDS, Floats, Integers, Links, mask_of
 from layerwise.graph.layout import Cut
 from layerwise.mesh import Mesh
@@ -42,7 +43,7 @@ class Cost(NamedTuple):
     sent_bytes: Floats
 
 
-@cache
+@bounded_cache
 def meetings(sources: tuple[Cut, ...], targets: tuple[Cut, ...], mesh: Mesh) -> tuple[Integers, Floats]:
     found = [[meet(source, target, mesh) for target in targets] for source in sources]
     masks = np.array([[mask_of(meeting.axes) for meeting in row] for row in found])

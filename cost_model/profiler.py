@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from layerwise import _torch
+from layerwise.bounded import MOST_ENTRIES
 from layerwise.cost_model.compute import ComputeModel, Times, busiest_rank, kind_of, uses_tf32, work_of
 from layerwise.cost_model.timing import is_awkward
 from layerwise.errors import LayerwiseError
@@ -67,7 +68,7 @@ class Profiler:
                 self.model.note(step.layer, work, self.known[key])
         if missing:
             with contextlib.suppress(LayerwiseError):  # no run depends on the cache
-                write_text(self.path, json.dumps(self.known))
+                write_text(self.path, json.dumps(dict(list(self.known.items())[-MOST_ENTRIES:])))
             if self.device.type == "cuda":
                 torch.cuda.empty_cache()
         return bool(new)

@@ -3,7 +3,8 @@
 import itertools
 import math
 from dataclasses import dataclass
-from functools import cache
+
+from layerwise.bounded import bounded_cache
 
 Axes = tuple[int, ...]  # indices of mesh axes, ascending
 
@@ -18,7 +19,7 @@ def prime_factors(number: int) -> tuple[int, ...]:
     return tuple(factors)
 
 
-@cache
+@bounded_cache
 def chunks(size: int, parts: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
     """Cuts `range(size)` by each of `parts` in turn, as DTensor does. Late chunks may be empty."""
     ranges = [(0, size)]

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from layerwise.cost_model.cluster import Cluster
-from layerwise.cost_model.simulator import LIBRARY_BYTES
+from layerwise.cost_model.simulator import LIBRARY_BYTES, Simulator
 from layerwise.errors import FallbackWarning, LayerwiseError
 from layerwise.graph.ir import Graph
 from layerwise.graph.splits import resolve
@@ -25,9 +25,7 @@ from layerwise.units import format_bytes
 class ProgramBuilder:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.choices, self.cluster = plan, plan.choices, Cluster.from_dict(plan.cluster)
-        self.simulator = simulator_for(
-            self.cluster, self.choices.mesh, plan.fuse, plan.options.get("optimizer", "adamw")
-        )
+        self.simulator = self._new_simulator()
         device = self.cluster.device
         self.rates = Rates(device.flops_per_second(torch.bfloat16), device.memory_bytes_per_second)
         share = ALLOCATOR_SHARE[device.kind]
@@ -35,6 +33,10 @@ class ProgramBuilder:
 
     def __deepcopy__(self, memo: dict[int, object]) -> "ProgramBuilder":
         return self
+
+    def _new_simulator(self) -> Simulator:
+        plan = self.plan
+        return simulator_for(self.cluster, self.choices.mesh, plan.fuse, plan.options.get("optimizer", "adamw"))
 
     def _warn_of_illegal_splits(self, graph: Graph) -> None:
         """Only an edit puts one into a plan, and a plan file's checks cannot see it without the model."""
@@ -68,6 +70,7 @@ class ProgramBuilder:
     def __call__(self, graph: Graph, target_bytes: float | None = None) -> Program:
         """`target_bytes` is a lower peak to aim for, once a program has turned out larger than predicted."""
         plan, plain = self.plan, build(graph, self.choices)
+        self.simulator = self._new_simulator()  # it keeps estimates by shape, and by a number within one graph
         fitter = Fitter(self.simulator, replace(self.budget, peak_bytes=target_bytes or self.budget.peak_bytes))
         fitted = self._as_planned(graph, plain, fitter)
         # Estimates and timings place copies alike, so the planned call's peak is the plan's.

@@ -2,8 +2,8 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
 
+from layerwise.bounded import bounded_cache
 from layerwise.graph.ir import Layer, Value
 from layerwise.graph.layout import Storage, replica_axes
 from layerwise.graph.local import Spans, Split
@@ -13,7 +13,7 @@ from layerwise.mesh import Mesh
 MOST_SPLITS = 100  # for a layer. Where there are no more than this, all are kept.
 
 
-@cache
+@bounded_cache
 def patterns(factors: tuple[str | None, ...], axes: int, inner: int) -> list[Labels]:
     """Ways to give runs of axes to `factors`, simplest first. The last `inner` axes lie inside a node.
 
@@ -95,7 +95,7 @@ def natural_storage(value: Value, spans: Spans, split: Split, mesh: Mesh) -> Sto
     return storage if holds(value.shape, storage, mesh) else (None,) * len(split)
 
 
-@cache
+@bounded_cache
 def holds(shape: tuple[int, ...], storage: Storage, mesh: Mesh) -> bool:
     """Whether no shard is empty, as every shard of an empty tensor would be."""
     cuts = (
@@ -104,7 +104,7 @@ def holds(shape: tuple[int, ...], storage: Storage, mesh: Mesh) -> bool:
     return all(0 not in shape and fills(shape[dim], parts) for dim, parts in cuts if dim is not None)
 
 
-@cache
+@bounded_cache
 def sharded(shape: tuple[int, ...], storage: Storage, mesh: Mesh, inner: int) -> Storage:
     """`storage`, also cut along those of the last `inner` axes on which it has copies."""
     natural = storage

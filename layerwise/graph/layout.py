@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
+from layerwise.bounded import bounded_cache
 from layerwise.graph.factors import Part, Range, Span
 from layerwise.graph.ir import Value
 from layerwise.mesh import Axes, Mesh, chunks
@@ -36,10 +38,15 @@ class Cut:
         return bool((self.bounds[0, 1:] >= self.bounds[1, :-1]).all())
 
 
-intern = cache(Cut)
+_cuts: WeakValueDictionary[tuple[Axes, tuple[Range, ...]], Cut] = WeakValueDictionary()
 
 
-@cache
+def intern(axes: Axes, ranges: tuple[Range, ...]) -> Cut:
+    """Cuts compare by identity, so each is kept for exactly as long as something holds it."""
+    return _cuts.get((axes, ranges)) or _cuts.setdefault((axes, ranges), Cut(axes, ranges))
+
+
+@bounded_cache
 def cut(size: int, mesh: Mesh | None = None, axes: Axes = (), span: Span | None = None, positions: int = 0) -> Cut:
     """Cuts a dim of `size` along `axes`: directly, or as `span` follows a factor of so many `positions`."""
     if mesh is None or not axes:

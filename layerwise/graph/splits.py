@@ -2,8 +2,8 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from functools import cache
 
+from layerwise.bounded import bounded_cache
 from layerwise.graph.factors import LABELS, ONCE, REPLICA
 from layerwise.graph.ir import Layer
 from layerwise.graph.layout import replica_axes
@@ -19,7 +19,7 @@ def factors_of(layer: Layer) -> tuple[str | None, ...]:
     return tuple(dict.fromkeys(("sample", *own, None)))
 
 
-@cache
+@bounded_cache
 def _resolve(labels: Labels, mesh: Mesh, replicas: int, random: bool) -> Split:
     split: list[str | None] = []
     for label, size in zip(labels, mesh.sizes, strict=True):
@@ -29,13 +29,13 @@ def _resolve(labels: Labels, mesh: Mesh, replicas: int, random: bool) -> Split:
     return tuple(split)
 
 
-@cache
+@bounded_cache
 def parts_of(split: Split, mesh: Mesh) -> dict[str, tuple[int, ...]]:
     factors = (factor for factor in dict.fromkeys(split) if factor not in (None, REPLICA, ONCE))
     return {f: tuple(size for size, own in zip(mesh.sizes, split, strict=True) if own == f) for f in factors if f}
 
 
-@cache
+@bounded_cache
 def fills(size: int, parts: tuple[int, ...]) -> bool:
     """Whether no chunk is empty."""
     return all(stop > start for start, stop in chunks(size, parts))

@@ -1,12 +1,12 @@
 """The collectives that turn one layout of a tensor into another."""
 
 import math
-from functools import cache
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from layerwise.bounded import bounded_cache
 from layerwise.graph.layout import Cut, Layout
 from layerwise.mesh import Axes, Mesh
 
@@ -30,7 +30,7 @@ class Meeting(NamedTuple):
     longest: int  # the most that one rank needs from one other
 
 
-@cache
+@bounded_cache
 def positions(mesh: Mesh, axes: Axes) -> NDArray[np.int64]:
     """Every rank's position along `axes`."""
     ranks, found = np.arange(mesh.ranks), np.zeros(mesh.ranks, np.int64)
@@ -39,7 +39,7 @@ def positions(mesh: Mesh, axes: Axes) -> NDArray[np.int64]:
     return found
 
 
-@cache
+@bounded_cache
 def coordinates(mesh: Mesh, axes: Axes) -> tuple[NDArray[np.int64], list[tuple[int, int, int]]]:
     """Each position along `axes` with a field of bits for each axis; and each axis with its bits and its lowest bit."""
     codes, unit = np.zeros(1, np.int64), 1
@@ -52,7 +52,7 @@ def coordinates(mesh: Mesh, axes: Axes) -> tuple[NDArray[np.int64], list[tuple[i
     return codes, fields
 
 
-@cache
+@bounded_cache
 def meet(source: Cut, target: Cut, mesh: Mesh) -> Meeting:
     longest = min(source.longest, target.longest)
     if source is target:
@@ -76,7 +76,7 @@ def meet(source: Cut, target: Cut, mesh: Mesh) -> Meeting:
     return Meeting(axes, held, max(int((high - low).sum()) / mesh.ranks * terms, held), longest)
 
 
-@cache
+@bounded_cache
 def route(source: Layout, target: Layout, mesh: Mesh) -> tuple[Hop, ...]:
     """Partial sums that the target wants copies of are all-reduced, on whichever side is smaller.
 
