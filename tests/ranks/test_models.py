@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from same_as_ddp import Lambda
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -133,6 +134,19 @@ def under_a_random_plan(name, seed, replicas):
 def test_random_plans_equal_the_plain_model(ranks, name, size, replicas):
     MODELS[name][0]()  # skips here if a package is missing
     assert ranks(size).run(under_a_random_plan, name, replicas, replicas) == [{}] * size
+
+
+def with_a_causal_mask():
+    def forward(m, x):
+        return m.attention(x, x, x, attn_mask=nn.Transformer.generate_square_subsequent_mask(len(x)))[0]
+
+    plain = Lambda(forward, attention=nn.MultiheadAttention(8, 2))
+    model = assert_like_plain(plain, normal(5, 2, 8), pin={"attention": {"reduce": 2}}, **common(1))
+    return [layer["split"] for layer in model.plan.layers if layer["op"] == "baddbmm"]
+
+
+def test_a_mask_of_infinities_is_added_once(ranks):
+    assert ranks(2).run(with_a_causal_mask)[0] == [{"reduce": 2}]
 
 
 class Binarise(torch.autograd.Function):

@@ -55,7 +55,7 @@ def own_targets(shard: Shard, a: Arguments) -> Tensor:
 
 def target_weights(a: Arguments, target: Tensor, dtype: torch.dtype) -> Tensor:
     counted = target != a.ignore_index
-    weights: Tensor = counted if a.weight is None else a.weight[target * counted] * counted
+    weights: Tensor = counted if a.weight is None else a.weight[target * counted].masked_fill(~counted, 0)
     return weights.to(dtype)
 
 
