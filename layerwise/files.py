@@ -6,6 +6,7 @@ import errno
 import os
 import re
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -149,11 +150,9 @@ class RepeatedKeyError(ValueError):
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """An `object_pairs_hook` for `json`, which would otherwise keep the last value of a repeated key."""
-    data: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in data:
-            raise RepeatedKeyError(key)
-        data[key] = value
+    data = dict(pairs)
+    if len(data) < len(pairs):
+        raise RepeatedKeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
     return data
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from layerwise import schema
 from layerwise.errors import LayerwiseError
 from layerwise.files import RepeatedKeyError, read_text, without_repeats
+from layerwise.garbage import without_collection
 from layerwise.graph.factors import LABELS
 from layerwise.graph.splits import degrees
 from layerwise.json_limits import check_json
@@ -100,7 +101,8 @@ _ONE_ENTRY_A_LINE = ("baselines", "parameters", "layers", "storage", "saved", "f
 def read(path: str | os.PathLike[str]) -> Any:
     try:
         content = read_text(path, "plan file", LIMIT_BYTES, lambda text: check_json(text, LIMIT_DEPTH, LIMIT_LAYERS))
-        return json.loads(content, object_pairs_hook=without_repeats)
+        with without_collection():
+            return json.loads(content, object_pairs_hook=without_repeats)
     except Mismatch as error:
         problem = error.problem
     except json.JSONDecodeError as error:

@@ -100,6 +100,8 @@ def _hugging_face(name: str) -> tuple[Mapping[str, Tensor], Trained]:
         if (user_path(name) / "preprocessor_config.json").exists():
             raise
         processor = {}  # the model came without one
+    if of_timm := getattr(config, "pretrained_cfg", None):  # a timm repository has it in its config
+        processor = {"image_mean": of_timm["mean"], "image_std": of_timm["std"], "size": of_timm["input_size"][1:]}
     channels = getattr(config, "num_channels", 3)
     mean, std = (_per_channel(processor.get(key), channels) for key in ("image_mean", "image_std"))
     if processor.get("do_normalize") is False:

@@ -56,7 +56,7 @@ def write(folder: Path, world: World, parts: Mapping[str, Part], aliases: Mappin
         except LayerwiseError as error:
             if draft.was_displaced:
                 raise LayerwiseError(
-                    f"Another job is saving to {folder}, and its checkpoint is kept. Give each job its own folder."
+                    f"Another job is saving to {folder}, and this save gave way to it. Give each job its own folder."
                 ) from error
             raise
     world.agree("the end of save", patient=True)  # so that no rank looks at the folder while rank 0 tidies it
