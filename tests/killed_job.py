@@ -25,7 +25,7 @@ import layerwise
 from layerwise.runtime.checkpoint import has_checkpoint
 
 NODES = 3
-LONGEST_LIFE_SECONDS = 0.5
+LONGEST_LIFE = 1.5  # of the time that a step and its save take, so that a kill can hit any part of them
 LAST_STEPS = 3
 
 
@@ -55,13 +55,13 @@ def attempt(folder, kills, number):
     finished = max((int(path.suffix[1:]) for path in folder.glob("finished.*")), default=0)
     done = layerwise.load(folder / "run", model, optimizer) if has_checkpoint(folder / "run") else 0
 
-    def keep_weights(name, step):
+    def keep_weights(name, step, ahead):
         if weights := layerwise.full_state_dict(model):
-            torch.save({"step": step, "lost": done < finished, "weights": weights}, folder / f"weights.{name}")
+            torch.save({"step": step, "ahead": ahead, "weights": weights}, folder / f"weights.{name}")
 
-    keep_weights(number, done)
+    keep_weights(number, done, done - finished)
     chance, saving = random.Random(number), threading.Event()
-    victim, life_seconds = chance.randrange(NODES), chance.uniform(0, LONGEST_LIFE_SECONDS)
+    victim, life, start = chance.randrange(NODES), chance.uniform(0, LONGEST_LIFE), time.monotonic()
 
     def kill():
         (folder / f"kill.{number}").write_text(json.dumps(saving.is_set()))
@@ -70,12 +70,12 @@ def attempt(folder, kills, number):
     for step in itertools.count(done) if number < kills else range(done, done + LAST_STEPS):
         train(model, optimizer, [batch(step, rank)])
         if step == done + 1 and rank == victim and number < kills:
-            threading.Timer(life_seconds, kill).start()
+            threading.Timer(life * (time.monotonic() - start), kill).start()
         saving.set()
         layerwise.save(folder / "run", model, optimizer, extra=step + 1)
         saving.clear()
         (folder / f"finished.{step + 1}").touch()
-    keep_weights("last", done + LAST_STEPS)
+    keep_weights("last", done + LAST_STEPS, 0)
 
 
 def worker(folder, kills):
@@ -140,11 +140,12 @@ def run_with_kills(folder, kills):
     return {
         "kills": len(in_a_save),
         "during a save": sum(in_a_save),
+        "between its commit and its end": sum(record["ahead"] > 0 for record in records),
         "restarts that the agents counted differently": sum(len(own) > 1 for own in counts),
         "ranks that failed with no kill": len(list(folder.glob("failed.*"))),
         "steps": done,
         "weights compared": len(records),
-        "checkpoints lost": sum(record["lost"] for record in records),
+        "checkpoints lost": sum(record["ahead"] < 0 for record in records),
         "largest difference": difference,
     }
 
