@@ -21,8 +21,9 @@ from layerwise.launch import progress
 from layerwise.launch.dry_precision import dry_precision
 from layerwise.mesh import Mesh
 from layerwise.plan import Plan
-from layerwise.runtime import fallback
-from layerwise.runtime.module import ParallelModule, Setup
+from layerwise.runtime.module import fallback
+from layerwise.runtime.module.parallel import ParallelModule
+from layerwise.runtime.module.router import Setup
 from layerwise.runtime.optimizers import optimizer_kind, repoint
 from layerwise.runtime.parameters import distribute
 from layerwise.runtime.ranks import Ranks, join, world

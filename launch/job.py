@@ -13,7 +13,7 @@ from layerwise.errors import LayerwiseError
 from layerwise.launch import zoo
 from layerwise.launch.api import parallelize
 from layerwise.launch.sources import Call
-from layerwise.runtime.module import ParallelModule
+from layerwise.runtime.module.parallel import ParallelModule
 from layerwise.runtime.ranks import world
 
 

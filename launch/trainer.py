@@ -18,7 +18,7 @@ from layerwise.launch.datasets import PADDING, Batches, Data, mix, shuffled
 from layerwise.launch.sources import autocast, tensors_in, to_channels_last
 from layerwise.launch.training.images import Shape
 from layerwise.runtime.checkpoint import has_checkpoint, load, save
-from layerwise.runtime.module import ParallelModule
+from layerwise.runtime.module.parallel import ParallelModule
 
 RATES = {"adamw": 1e-3, "momentum": 0.05, "sgd": 0.1}
 WARM_UP = 0.05  # of the whole run

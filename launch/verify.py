@@ -19,7 +19,7 @@ from layerwise.launch import flags, job
 from layerwise.launch.sources import AMP, Call, Source, tensors_in
 from layerwise.launch.terminal import print_plan
 from layerwise.plan import Plan
-from layerwise.runtime.module import ParallelModule
+from layerwise.runtime.module.parallel import ParallelModule
 from layerwise.runtime.ranks import join, world
 from layerwise.runtime.split_tensor import whole
 

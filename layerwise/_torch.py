@@ -88,6 +88,10 @@ def tensors_seen_by_ddp(output: object) -> list[torch.Tensor]:
     return list(torch.nn.parallel.distributed._find_tensors(output))
 
 
+def inside_ddp() -> bool:
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+
+
 def ignored_by_ddp(module: torch.nn.Module) -> list[str]:
     return list(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
@@ -294,10 +298,11 @@ def intercept_functions(apply: Callable[..., Any], tracer: TorchDispatchMode) ->
         set_mode(mode[0] and not torch.is_inference_mode_enabled())
         return apply(stock, function, *args[takes_context:], **kwargs)
 
+    instead = classmethod(lambda function, *args, **kwargs: apply(stock, function, *args, **kwargs))
+    own_forward = property(lambda function: functools.partial(forward, function))
+
     def install() -> None:
-        instead = classmethod(lambda function, *args, **kwargs: apply(stock, function, *args, **kwargs))
         patches.enter_context(patched(torch.autograd.Function, "apply", instead))
-        own_forward = property(lambda function: functools.partial(forward, function))
         patches.enter_context(patched(torch.autograd.function.FunctionMeta, "forward", own_forward))
         patches.enter_context(patched(torch._C, "_set_grad_enabled", note_mode))
 
@@ -330,6 +335,12 @@ def quiet_fake_errors() -> Iterator[None]:
         yield
 
 
+def kernel_settings() -> tuple[object, ...]:
+    """The switches by which CUDA's libraries choose their kernels, which compiled code and CUDA graphs would freeze."""
+    precision = torch._C._get_fp32_precision_getter
+    return precision("cuda", "matmul"), precision("cuda", "conv"), torch._C._get_deterministic_algorithms()
+
+
 def cuda_sleep(cycles: int) -> None:
     """Keeps the current stream busy."""
     torch.cuda._sleep(cycles)
@@ -338,6 +349,7 @@ def cuda_sleep(cycles: int) -> None:
 # Running programs
 
 copy_all = torch._foreach_copy_
+norms = torch._foreach_norm
 add_to_all = torch._foreach_add_
 no_function_modes = torch._C.DisableTorchFunction
 PoolHandle = torch.cuda._POOL_HANDLE
@@ -433,6 +445,48 @@ def backward_id() -> int:
 def backward_accumulates() -> bool:
     """False in `autograd.grad` and `backward(inputs=...)`, which may leave a parameter's `.grad` alone."""
     return bool(torch.autograd._is_checkpoint_valid())
+
+
+def backward_retains() -> bool:
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def current_node() -> Any:
+    """In a leaf's hook, the node that accumulates its gradient."""
+    return torch._C._current_autograd_node()
+
+
+def will_run(node: Any) -> bool:
+    return node is not None and not is_returned(node) and torch._C._will_engine_execute_node(node)
+
+
+def is_returned(node: Any) -> bool:
+    """Whether `node` stands for a leaf whose gradient `autograd.grad` is to return. torch tells only by refusing."""
+    if node is None:
+        return False
+    try:
+        torch._C._will_engine_execute_node(node)
+    except RuntimeError:
+        return True
+    return False
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
+    return [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
+
+
+def with_several_hooks(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Those that have anything but exactly one plain hook."""
+    return [t for t in tensors if t._post_accumulate_grad_hooks or len(t._backward_hooks or ()) != 1]
+
+
+def versions_kept(tensors: Iterable[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+    """Autograd does not learn of what is written to them meanwhile."""
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tuple(t for t in tensors if not t.is_inference()))
+
+
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    return torch._debug_has_internal_overlap(tensor) == 1
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -37,8 +37,6 @@ def beside_ddp(loop, make=network, example=None, warns=None, tolerance=1e-8, unu
     torch.manual_seed(rank())
     ddp = nn.parallel.DistributedDataParallel(make(), find_unused_parameters=unused)
     wanted = loop(ddp)
-    for buffer in ddp.buffers():  # as DDP's next forward would
-        torch.distributed.broadcast(buffer, 0)
     torch.manual_seed(rank())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", layerwise.FallbackWarning)

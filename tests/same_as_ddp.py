@@ -11,6 +11,8 @@ import layerwise
 from layerwise.graph.trees import flatten
 from layerwise.runtime.parameters import whole
 
+buffers_by_replica = []
+
 
 class Lambda(nn.Module):
     def __init__(self, function, **parts):
@@ -71,7 +73,10 @@ def loss_of(output):
 
 
 def ddp_backward(plain, batches, loss=loss_of):
-    """Adds the mean gradient to `plain`, gives it the first batch's buffers, and returns each output."""
+    """Adds the mean gradient to `plain`, gives it the first batch's buffers, and returns each output.
+
+    `buffers_by_replica` has what each replica's own buffers are afterwards.
+    """
     twins = [copy.deepcopy(plain) for _ in batches]
     outputs = [twin(x) for twin, x in zip(twins, batches, strict=True)]
     for twin, output in zip(twins, outputs, strict=True):
@@ -82,6 +87,7 @@ def ddp_backward(plain, batches, loss=loss_of):
                 ours.grad = theirs.grad / len(batches) + (0 if ours.grad is None else ours.grad)
     for ours, theirs in zip(plain.buffers(), twins[0].buffers(), strict=True):
         ours.copy_(theirs)
+    buffers_by_replica[:] = [list(twin.buffers()) for twin in twins]
     return outputs
 
 
@@ -119,7 +125,7 @@ def train_both(module, shape=(5, 3, 14, 10), steps=3, tolerance=1e-8, **options)
                 assert_close(got, want, "output", tolerance)
             assert_close(x.grad, batches[model.replica].grad, "input gradient", tolerance)
             assert_same_gradients(model, plain, tolerance)
-            for (name, got), want in zip(model.module.named_buffers(), plain.buffers(), strict=True):
+            for (name, got), want in zip(model.module.named_buffers(), buffers_by_replica[model.replica], strict=True):
                 assert_close(got, want, name, tolerance)
             for optimizer in optimizers:
                 optimizer.step()

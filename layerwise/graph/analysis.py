@@ -69,7 +69,7 @@ def live_layers(graph: Graph) -> list[Layer]:
     needed: set[Value] = {*graph.outputs, *(final for _, final in graph.updates)}
     live = []
     for layer in reversed(graph.layers):
-        if any(value in needed for value in layer.results):
+        if layer.random or any(value in needed for value in layer.results):  # a draw moves the generator on
             live.append(layer)
             needed.update(layer.operands)
     return live[::-1]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -72,6 +72,11 @@ class Layer:
         return operator_name(self.op)
 
     @property
+    def runs_python(self) -> bool:
+        """Whether it is a call of an `autograd.Function`."""
+        return self.op_name.startswith("<")
+
+    @property
     def is_convolution(self) -> bool:
         return bool(self.rule.flops) and self.op_name.lstrip("_").startswith("conv")
 
@@ -92,6 +97,13 @@ class Layer:
         return str(self.op) if hasattr(self.op, "_schema") else self.op_name, repr(self.arguments), tensors
 
 
+class SecondUpdate(NamedTuple):
+    """Backward repeats `buffer = decay × buffer + term`."""
+
+    buffer: Value
+    decay: float
+
+
 @dataclass(eq=False)
 class Graph:
     device: torch.device
@@ -104,6 +116,7 @@ class Graph:
     updates: list[tuple[Value, Value]]  # a buffer, and what it holds after the call
     skeleton: Hashable  # what the call returns, without its tensors
     compact: bool = False  # layers save masks and small indices where they can
+    second_updates: list[SecondUpdate] = field(default_factory=list)  # of buffers, in the user's `checkpoint` calls
 
     def uses(self) -> Iterator[tuple[Value, Layer, int]]:
         for layer in self.layers:

@@ -21,6 +21,8 @@ def flatten(tree: Any, tensors: list[torch.Tensor]) -> Hashable:
             raise CaptureError("it takes or returns a sparse or nested tensor")
         tensors.append(tree)
         return None
+    if isinstance(tree, float | complex) and (not tree or tree != tree or kind is complex):
+        return "number", kind, repr(complex(tree))  # 0.0 equals -0.0, and NaN does not equal itself
     if isinstance(tree, PLAIN):
         return "plain", kind, tree
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
@@ -47,6 +49,8 @@ def unflatten(skeleton: Any, tensors: Iterator[Any]) -> Any:
     form, kind, content = skeleton
     if form == "plain":
         return content
+    if form == "number":
+        return kind(complex(content) if issubclass(kind, complex) else complex(content).real)
     if form == "sequence":
         items = [unflatten(item, tensors) for item in content]
         return kind(*items) if hasattr(kind, "_fields") else kind(items)

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from layerwise.graph import two_pass
 from layerwise.graph.ir import Autograd, Graph, Layer
-from layerwise.graph.layout import Storage
+from layerwise.graph.layout import Storage, replica_axes
 from layerwise.graph.local import Placed, Split
 from layerwise.graph.splits import Labels, at_home, resolve, to_labels
 from layerwise.mesh import Mesh
@@ -25,11 +26,17 @@ class Choices:
     light_fragments: bool = False  # leave layers with heavy weights whole
     interiors: bool = False  # a convolution's interior computes while its halo travels; only with one fragment
 
+    @cached_property
+    def stays_home(self) -> bool:
+        """Whether every rank computes its own replica, whole, and nothing else."""
+        outer = len(replica_axes(self.mesh, self.replicas))
+        home = ("sample",) * outer + (None,) * (len(self.mesh.sizes) - outer)
+        return all(tuple(labels) == home for labels in self.splits.values())
+
     @property
     def is_data_parallel(self) -> bool:
-        by_sample = all(set(labels) <= {"sample"} for labels in self.splits.values())
         copied = all(set(storage) <= {None} for storage in self.storage.values())
-        return self.replicas == self.mesh.ranks and by_sample and copied
+        return self.replicas == self.mesh.ranks and self.stays_home and copied
 
 
 def place(graph: Graph, choices: Choices) -> list[Placed]:
@@ -55,6 +62,7 @@ def build(graph: Graph, choices: Choices, observed: dict[object, Autograd] | Non
         steps = overlap_halos(steps)
     copies = (None,) * len(choices.mesh.sizes)
     storage = {value.name: choices.storage.get(value.name, copies) for value in graph.parameters}
-    program = Program(graph, cut, choices.mesh, choices.replicas, storage, is_data_parallel=choices.is_data_parallel)
+    program = Program(graph, cut, choices.mesh, choices.replicas, storage)
+    program.stays_home, program.is_data_parallel = choices.stays_home, choices.is_data_parallel
     lower(program, steps)
     return program

@@ -15,7 +15,6 @@ from layerwise.program.tasks import (
     Backward,
     Collective,
     Convert,
-    FirstReplica,
     Forward,
     Move,
     Pack,
@@ -117,20 +116,15 @@ class Lowering:
         self.program.forward = transfers.send_early(self.tasks, self.urgent)
 
     def update_buffers(self) -> None:
-        """Every rank takes the first replica's, as DDP's broadcast has it."""
+        """Every rank takes its own replica's."""
         buckets = Buckets(self.tasks, transfers.BUCKET_BYTES)
         new: dict[Value, Slot] = {}
         for buffer, final in self.program.graph.updates:
             if final in self.counters:
                 continue
             slot, layout = self.sources[final]
-            whole = self.home(buffer)
-            if final.shared or self.mesh.ranks == 1:
-                new[buffer] = slot
-                continue
-            self.tasks.append(FirstReplica([slot], [slot_for(buffer, whole, " term")], final, layout))
-            hops = route(Layout(whole.cuts, self.mesh.axes), whole, self.mesh)
-            buckets.add(Parcel(buffer, self.tasks[-1].writes[0], hops, partial(new.__setitem__, buffer)))
+            hops = route(layout, self.home(final), self.mesh)
+            buckets.add(Parcel(final, slot, hops, partial(new.__setitem__, buffer)))
         buckets.flush()
         if buffers := [self.program.given[buffer] for buffer in (*new, *self.counters.values())]:
             self.tasks.append(Update([*buffers, *new.values()], [], len(self.counters)))

@@ -126,14 +126,6 @@ class Unpack(Transfer):
 
 
 @dataclass(eq=False)
-class FirstReplica(Task):
-    """The rank's term of the first replica's whole tensor: the terms of all ranks add up to it."""
-
-    value: Value
-    layout: Layout
-
-
-@dataclass(eq=False)
 class Update(Task):
     """Reads buffers, then new values for the leading ones. The rest are counters, which go up by one."""
 
@@ -170,7 +162,8 @@ class Program:
     output_gradients: dict[int, Slot] = field(default_factory=dict)
     backward: list[Task] = field(default_factory=list)
     gradients: dict[Value, Slot] = field(default_factory=dict)  # of inputs and parameters
-    is_data_parallel: bool = False  # every rank computes its own replica and nothing else
+    stays_home: bool = False  # every rank computes its own replica and nothing else
+    is_data_parallel: bool = False  # and it stores every parameter whole
     # As predicted, for the runtime to check against.
     peak_bytes: int = 0
     fixed_bytes: int = 0  # the part that lies outside the CUDA graphs' memory

@@ -20,7 +20,7 @@ from layerwise.runtime.checkpoint_folder import MANIFEST, live_data
 from layerwise.runtime.optimizers import follows_parameter
 from layerwise.runtime.ranks import Ranks
 from layerwise.runtime.split_tensor import SplitTensor, local, whole, wrap_shard
-from layerwise.runtime.state import unwrap
+from layerwise.runtime.state import agree_on_weights, unwrap
 from layerwise.runtime.world import World
 
 T = TypeVar("T")
@@ -86,6 +86,8 @@ def _enter(
         raise LayerwiseError(f"`{call}` takes the model that `parallelize` returned, alone or among others.")
     world = unwrap(parallel, call)[1].world
     world.agree(call)
+    for part in (part for each in models.values() for part in each.modules() if _is_parallel(part)):
+        agree_on_weights(unwrap(part, call)[1], call)
     kinds = [[name, type(each).__name__] for name, each in optimizers.items()]
     world.same(f"{call}'s arguments", {"folder": os.fspath(folder), "models": list(models), "optimizers": kinds})
     modules = {name: unwrap(each, call)[0] if _is_parallel(each) else each for name, each in models.items()}

@@ -22,6 +22,7 @@ from layerwise.graph import rewrites
 from layerwise.graph.operators import bind, tensors_in
 from layerwise.runtime.reductions import complete
 from layerwise.runtime.shards import Sharding, dense_strides, from_rank_0
+from layerwise.runtime.split.history import history_of
 from layerwise.runtime.split_tensor import SplitTensor, local, whole, wrap, wrap_shard
 
 Args = tuple[Any, ...]
@@ -32,6 +33,7 @@ _ELEMENTWISE = {  # those without torch's pointwise tag
     "_to_copy", "clone", "copy", "empty_like", "fill", "full_like", "masked_fill", "ones_like", "where", "zero",
     "zeros_like",
 }  # fmt: skip
+_COPIES = {"_to_copy", "clone", "empty_like", "ones_like", "zeros_like"}  # one rank may make them alone
 _FACTORIES = {"new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"}
 _REDUCTIONS = {"all", "amax", "amin", "any", "count_nonzero", "linalg_vector_norm", "max", "mean", "min", "sum"}
 _OPTIMIZER_KERNELS = {"_fused_adagrad", "_fused_adam", "_fused_adamw", "_fused_sgd"}
@@ -117,7 +119,7 @@ def _view(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         sharding = Sharding(ranks, shaped.shape, (None,) * len(ranks.mesh.sizes))
         nothing = torch.empty((), dtype=shaped.dtype, device=base.device).expand(shaped.shape)
         result = wrap(nothing, sharding, sharding.exact_spec(shaped.dtype, shaped.stride()))
-        result.view_of = (base, view)
+        result.view_of = (base if source.view_of else _as_it_is(base), view)
         return result
 
     def replay(tensor: Tensor) -> Any:
@@ -130,6 +132,13 @@ def _view(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     if isinstance(shaped, Tensor):
         return make(shaped, replay)
     return [make(part, replay_part(index)) for index, part in enumerate(shaped)]
+
+
+def _as_it_is(tensor: SplitTensor) -> SplitTensor:
+    """An alias that keeps this shard if the tensor's `data` is assigned another."""
+    alias = wrap(tensor._local_tensor, tensor.sharding, tensor._spec)
+    alias._is_param = isinstance(tensor, nn.Parameter)
+    return alias
 
 
 def _new(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
@@ -150,12 +159,17 @@ def _elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return _on_whole(op, args, kwargs)
     sharding = lead.sharding
     others = [tensor for tensor in tensors if not _lines_up(tensor, sharding)]
-    if others:
-        if any(t.ndim for t in others) and torch.broadcast_shapes(lead.shape, *(t.shape for t in others)) != lead.shape:
+    if any(t.ndim for t in others) and torch.broadcast_shapes(lead.shape, *(t.shape for t in others)) != lead.shape:
+        return _on_whole(op, args, kwargs)
+    numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, int | float | complex)]
+    in_a_loss = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+    may_differ = (in_a_loss and numbers) or (others and (in_a_loss or in_backward() or any(t.ndim for t in others)))
+    if may_differ and not op._schema.is_mutable:
+        if not _equal_on_all_ranks(op, others, numbers, sharding):
             return _on_whole(op, args, kwargs)
-        recorded = in_backward() or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
-        if recorded and not op._schema.is_mutable and not _equal_on_all_ranks(op, others, sharding):
-            return _on_whole(op, args, kwargs)
+    elif op._schema.is_mutable or others or (numbers and _name(op) not in _COPIES):
+        plain = [tensor for tensor in others if type(tensor) is not SplitTensor]
+        history_of(sharding.ranks).record(_name(op), sharding.number, (*numbers, *plain))
 
     def shard(value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -173,15 +187,15 @@ def _elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     return wrap(result, sharding, sharding.spec(result.dtype, outline.stride()))
 
 
-def _equal_on_all_ranks(op: OpOverload, tensors: list[Tensor], sharding: Sharding) -> bool:
-    """Whether shards can stand for the whole in a loss. They cannot where an operand is one rank's own."""
+def _equal_on_all_ranks(op: OpOverload, tensors: list[Tensor], numbers: list[Any], sharding: Sharding) -> bool:
+    """Whether shards can stand for the whole. They cannot where an operand is one rank's own."""
     if not sharding.is_cut:
         return False  # the whole is at hand anyway
-    digest = hashlib.blake2b(digest_size=8)
+    digest = hashlib.blake2b(repr(numbers).encode(), digest_size=8)
     for tensor in tensors:
         if type(tensor) is SplitTensor:
             continue
-        if tensor.requires_grad and tensor.shape == sharding.shape and not in_backward():
+        if tensor.requires_grad and torch.is_grad_enabled() and tensor.shape == sharding.shape and not in_backward():
             raise _called_directly(op)
         unexpanded = tensor.detach()[tuple(slice(None if step else 1) for step in tensor.stride())].flatten().double()
         weights = torch.arange(1, len(unexpanded) + 1, dtype=torch.float64, device=tensor.device).cos()
@@ -198,13 +212,14 @@ def _foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     keys = [t.sharding.key if type(t) is SplitTensor and not t.view_of else None for t in leads]
     fused = _name(op) in _OPTIMIZER_KERNELS
     shards: list[Any] = []
+    operands: list[Any] = list(kwargs.values()) if not fused else [kwargs.get("lr")]  # that must be alike on the ranks
     for position, value in enumerate(args):
         if type(value) is SplitTensor:
             value = whole(value)
         elif isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
             if len(value) != len(leads):
                 return _on_whole(op, args, kwargs)
-            column = []
+            column, plain = [], list[Tensor]()
             for tensor, lead, key in zip(value, leads, keys, strict=True):
                 if type(tensor) is SplitTensor:
                     if tensor.view_of or tensor.sharding.key != key:
@@ -213,10 +228,18 @@ def _foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
                 elif key and tensor.ndim:
                     if tensor.shape != lead.shape or (fused and position):  # a kernel may write to it
                         return _on_whole(op, args, kwargs)
+                    plain.append(tensor)
                     tensor = lead.sharding.take(tensor)
+                elif key and not fused:
+                    plain.append(tensor)
                 column.append(tensor)
+            operands.append(plain)
             value = column
+        else:
+            operands.append(value)
         shards.append(value)
+    if cuts := [lead.sharding for lead, key in zip(leads, keys, strict=True) if key]:
+        history_of(cuts[0].ranks).record(_name(op), sum(sharding.number for sharding in cuts), operands)
     results = op(*shards, **kwargs)
     if results is None:
         return None
@@ -301,6 +324,7 @@ def _on_whole(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         for drawn in [gather(base) for base in written] or tensors_in(result):
             drawn.copy_(from_rank_0(drawn, ranks))
     for base in written:
+        history_of(base.sharding.ranks).record(_name(op), base.sharding.number, [gather(base)])
         if base.sharding.is_cut:
             base._local_tensor.copy_(base.sharding.take(gather(base)))
     return pytree.tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result) if written else result

@@ -14,6 +14,7 @@ from layerwise.runtime.materialise import materialise
 from layerwise.runtime.optimizers import guard_optimizers, retire
 from layerwise.runtime.ranks import Ranks
 from layerwise.runtime.shards import Sharding, dense_strides, from_rank_0
+from layerwise.runtime.split.assignment import let_plain_tensors_take
 from layerwise.runtime.split_tensor import SplitTensor, local, shard_of, whole, wrap, wrap_like
 
 __all__ = ["SplitTensor", "Storage", "distribute", "local", "shard_of", "whole", "wrap_like"]
@@ -40,6 +41,9 @@ def distribute(
     split = any(sharding.is_cut for sharding in shardings.values())
     if split:
         guard_optimizers()
+        let_plain_tensors_take(SplitTensor, whole)
+        for number, sharding in enumerate(shardings.values()):
+            sharding.number = number
     places: dict[int, list[tuple[dict[str, Any], str]]] = {}
     for part in module.modules():
         for table in tensor_tables(part):

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from layerwise.runtime.split import history
 from layerwise.runtime.split_tensor import SplitTensor
 
 Combine = Callable[[Tensor], Tensor]  # reduces dim 0, which has a row for each rank
@@ -17,7 +18,7 @@ def complete(name: str, tensors: Sequence[SplitTensor], partials: Sequence[Tenso
     if not any(tensor.sharding.is_cut for tensor in tensors):
         return list(partials)
     ranks = tensors[0].sharding.ranks
-    ranks.world.agree(f"a {name} over {len(tensors)} split tensor(s), the first of shape {tuple(tensors[0].shape)}")
+    history.agree(ranks, f"a {name} over {len(tensors)} split tensor(s), the first of shape {tuple(tensors[0].shape)}")
     neutral, combine = _rule(name, order, partials[0].dtype)
     # Every copy of a shard gives the same partial result, and only one of them may count.
     blank = partials[0].new_full((), neutral)

@@ -50,6 +50,7 @@ class Sharding:
         self.ranks, self.shape, self.dims = ranks, torch.Size(shape), dims
         self.key = (ranks.mesh, self.shape, dims)  # equal keys mean that shards line up
         self.is_cut = any(dim is not None for dim in dims)
+        self.number = -1  # of the parameter that it was made for
         self._specs: dict[tuple[torch.dtype, tuple[int, ...]], DTensorSpec] = {}
 
     def box_of(self, rank: int) -> Box:

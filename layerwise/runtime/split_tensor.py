@@ -9,9 +9,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from layerwise import _torch
 from layerwise._torch import DTensorSpec, OpOverload, allow_foreach
 from layerwise.errors import LayerwiseError
 from layerwise.runtime.shards import Sharding, dense_strides
+from layerwise.runtime.split import assignment, history
 
 
 class SplitTensor(DTensor):
@@ -34,6 +36,12 @@ class SplitTensor(DTensor):
         return format(self.item(), format_spec) if self.ndim == 0 else object.__format__(self, format_spec)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        self.untyped_storage()
+
+    def storage(self) -> NoReturn:
+        self.untyped_storage()
+
+    def untyped_storage(self) -> NoReturn:
         raise LayerwiseError(
             "This tensor is split over the ranks, so saving it would write only one rank's part. Call "
             "`layerwise.full_state_dict(model)` on every rank and save rank 0's result, or use `layerwise.save`, "
@@ -52,7 +60,7 @@ class SplitTensor(DTensor):
         """`nn.Parameter` calls this, so every parameter gets the hook, also after `deepcopy` or `Module.to`."""
         if self.is_leaf and not self._backward_hooks and self.is_floating_point() and not self.is_inference():
             Tensor.requires_grad_(self, True)
-            self.register_hook(_GradientSplitter(self))  # type: ignore[no-untyped-call]
+            self.register_hook(GradientSplitter(self))  # type: ignore[no-untyped-call]
         return Tensor.requires_grad_(self, mode)
 
     @property
@@ -61,12 +69,25 @@ class SplitTensor(DTensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        """The stock setter would change the wrapper, and silently keep the old shard."""
+        """Whoever holds the old data keeps it, as with a plain tensor. The stock setter changes only the wrapper."""
         if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
             raise LayerwiseError(
                 "Assigning `.data` cannot change a split tensor's shape, dtype or device. Do it before `parallelize`."
             )
-        self.data.copy_(value.detach())
+        sharding, value = self.sharding, value.detach()
+        if self.view_of:
+            self.data.copy_(value)
+        elif type(value) is SplitTensor and not value.view_of and value.sharding.key == sharding.key:
+            history.history_of(sharding.ranks).record("data", sharding.number, ())
+            self._local_tensor = local(wrap_shard(self, value._local_tensor))
+        else:
+            with torch.inference_mode(False):
+                source = sharding.take(whole(value))
+                self._local_tensor = torch.empty_like(self._local_tensor).copy_(source)
+            history.history_of(sharding.ranks).record(
+                "data", sharding.number, [value] * (type(value) is not SplitTensor)
+            )
+            assignment.follow(sharding.ranks, self._local_tensor, source.detach())
 
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         return _Gather.apply(self)  # type: ignore[no-any-return]
@@ -130,7 +151,7 @@ def whole(tensor: Tensor) -> Tensor:
     sharding = tensor.sharding
     if not sharding.is_cut:
         return tensor._local_tensor
-    sharding.ranks.world.agree(f"a read of a split tensor of shape {tuple(tensor.shape)}")
+    history.agree(sharding.ranks, f"a read of a split tensor of shape {tuple(tensor.shape)}")
     gathered = sharding.gather(tensor._local_tensor)
     return (
         gathered
@@ -154,16 +175,20 @@ class _Gather(torch.autograd.Function):
         return gradient
 
 
-class _GradientSplitter:
+class GradientSplitter:
     """A use of a parameter outside the model gives each rank a whole gradient of its own. DDP takes their mean."""
 
     def __init__(self, parameter: SplitTensor) -> None:
         self.sharding, self.strides = parameter.sharding, parameter.stride()
+        self.keeps_whole: Callable[[], bool] = bool  # whether the model will take the mean itself, later
 
     def __call__(self, gradient: Tensor | None) -> Tensor | None:
         sharding = self.sharding
         if gradient is None:
             return None
+        is_returned = _torch.is_returned(_torch.current_node())  # by `autograd.grad`, as the rank's own
+        if is_returned or self.keeps_whole():
+            return gradient.full_tensor() if type(gradient) is DTensor else whole(gradient)
         if type(gradient) is SplitTensor and not gradient.view_of and gradient.sharding.key == sharding.key:
             return None
         if type(gradient) is DTensor:  # from `to_local`

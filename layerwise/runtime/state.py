@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from layerwise.errors import LayerwiseError
 from layerwise.runtime.ranks import Ranks
 from layerwise.runtime.shards import from_rank_0
+from layerwise.runtime.split import assignment, history
 from layerwise.runtime.split_tensor import SplitTensor, local, shard_of, whole
 from layerwise.runtime.world import name_ranks
 
@@ -30,10 +31,16 @@ def unwrap(model: nn.Module, call: str) -> tuple[nn.Module, Ranks]:
     return module, ranks
 
 
+def agree_on_weights(ranks: Ranks, call: str) -> None:
+    """All ranks are in `call`, and their shards are up to date and belong together."""
+    assignment.catch_up(ranks)
+    history.agree(ranks, call)
+
+
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """Whole CPU tensors that load into the plain model on rank 0, and `{}` elsewhere. Every rank must call it."""
     module, ranks = unwrap(model, "full_state_dict")
-    ranks.world.agree("full_state_dict")
+    agree_on_weights(ranks, "full_state_dict")
     state = module.state_dict(keep_vars=True)
     result: OrderedDict[str, Any] = OrderedDict()
     copies: dict[int, Tensor] = {}  # tied weights stay tied
@@ -55,7 +62,7 @@ def gathered(model: nn.Module) -> Iterator[nn.Module]:
     On leaving, the ranks wait for each other however long that takes, and all keep rank 0's changes to the weights.
     """
     module, ranks = unwrap(model, "gathered")
-    ranks.world.agree("gathered")
+    agree_on_weights(ranks, "gathered")
     stored, buffers = list(module.parameters()), list(module.buffers())
     with torch.inference_mode(False):
         plain = [nn.Parameter(whole(p), p.requires_grad) if isinstance(p, SplitTensor) else p for p in stored]

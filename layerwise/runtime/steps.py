@@ -15,7 +15,7 @@ from layerwise.program import tasks
 from layerwise.program.reuse import overwriters
 from layerwise.program.tasks import Program, Task
 from layerwise.runtime import layer_autograd
-from layerwise.runtime.exchange import Exchange, assemble, overlap, window
+from layerwise.runtime.exchange import Exchange
 from layerwise.runtime.lanes import Lanes, Links, Pending
 
 SLAB_ALIGNMENT_BYTES = 256
@@ -89,18 +89,8 @@ class Binder:
             return self.exchange(task).pack
         if isinstance(task, tasks.Unpack):
             return self.exchange(task).unpack
-        if isinstance(task, tasks.FirstReplica):
-            return functools.partial(self._first_replica, task)
         assert isinstance(task, tasks.Sum), task
         return lambda terms: [sum(terms[1:], terms[0])]
-
-    def _first_replica(self, task: tasks.FirstReplica, values: list[Tensor]) -> list[Tensor]:
-        mesh, (tensor,) = self.program.mesh, values
-        own, whole = task.layout.box(mesh, self.rank), ((0, 1), *((0, size) for size in task.value.shape))
-        part = overlap(own, whole)
-        piece = window(tensor if tensor.ndim == len(own) else tensor.unsqueeze(0), own, part)
-        counts = mesh.index(self.rank, task.layout.copy_axes(mesh)) == 0
-        return [assemble(whole, [(part, piece)] if counts else [], tensor).squeeze(0)]
 
     def _collective(self, task: tasks.Collective) -> Step:
         exchange = self.exchange(task)

@@ -10,7 +10,7 @@ from commands import layerwise, write_mnist, write_models
 
 from layerwise.launch import trainer, zoo
 from layerwise.launch.datasets import open_data
-from layerwise.runtime.module import ParallelModule
+from layerwise.runtime.module.parallel import ParallelModule
 
 TWO = ("--cluster", "cpu:2")
 

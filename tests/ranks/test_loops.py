@@ -96,7 +96,7 @@ def input_gradients_between_micro_batches(**plan):
         loss_of(model(x.detach() + slope)).backward()
         return slope
 
-    beside_ddp(loop, **plan)
+    beside_ddp(loop, without_norm, **plan)
 
 
 def keeps_and_changes_outputs(**plan):

@@ -10,7 +10,7 @@ from same_as_ddp import Lambda, assert_close, batch, ddp_backward, loss_of, rank
 from torch import nn
 
 import layerwise
-from layerwise.runtime.programs import MOST_PROGRAMS
+from layerwise.runtime.module.call_cache import MOST_PROGRAMS
 
 
 def perceptron():

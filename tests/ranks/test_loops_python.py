@@ -128,7 +128,7 @@ def an_attribute_changes_every_step(strategy):
             model.module.gain = 1 + step / 10
             train(model, 1)
 
-    beside_ddp(loop, around(lambda m, x: m.net(x) * m.gain, gain=1), warns="keep changing", strategy=strategy)
+    beside_ddp(loop, around(lambda m, x: m.net(x) * m.gain, gain=1), warns="keeps changing: 'gain'", strategy=strategy)
 
 
 def an_attribute_differs_by_rank(strategy):

@@ -2,8 +2,10 @@
 
 import copy
 import io
+import os
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from stored import Stored, assert_same, loss, network, train
@@ -260,6 +262,8 @@ def refuses_with_the_remedy():
     assert_same(model.parameters(), plain.parameters())
     with pytest.raises(LayerwiseError, match="full_state_dict"):
         torch.save(model.state_dict(), io.BytesIO())
+    with pytest.raises(LayerwiseError, match="full_state_dict"):
+        safetensors.torch.save_file({"weight": model.module[3].weight.detach()}, os.devnull)
     for mode in (torch.enable_grad, torch.inference_mode):
         with mode(), pytest.raises(LayerwiseError, match=r"layerwise\.gathered"):
             model.module[3](torch.ones(2, 28))
@@ -298,7 +302,64 @@ def gives_and_takes_whole_state():
     assert not is_gathered(model.module)
 
 
+def assigns_data_like_plain():
+    model, plain = pair()
+    seen = []
+    for each in (model.module, plain):
+        weight, teacher = each[3].weight, nn.Linear(28, 10).weight
+        kept, row, average = weight.data, weight.detach()[0], weight.data * 0.5
+        weight.data = average
+        weight.data.add_(1)
+        weight.data = kept
+        teacher.data = torch.ones(10, 28) + 0.1 * weight.data
+        blend = teacher.data.clone()
+        teacher.data = weight.data * 2
+        flat = torch.arange(700.0)
+        nn.utils.vector_to_parameters(flat, [each[5].weight, each[5].bias])
+        flat.neg_()
+        seen.append([row, average, blend, teacher.data])
+        assert type(teacher.data) is torch.Tensor
+    full_state_dict(model)
+    assert_same([*seen[0], *model.parameters()], [*seen[1], *plain.parameters()])
+
+
+def computes_with_a_ranks_own_operand():
+    model, plain = pair()
+    weights, own = (model.module[3].weight, plain[3].weight), torch.full((28,), 1.0 + dist.get_rank())
+    with torch.no_grad():
+        assert_same([(weights[0] * own).sum()], [(weights[1] * own).sum()])
+    (weights[0] * (1 + dist.get_rank())).sum().backward()
+    assert_same([weights[0].grad], [torch.full((10, 28), (dist.get_world_size() + 1) / 2)])
+
+
+def refuses_what_one_rank_did_alone():
+    rank, model = dist.get_rank(), pair()[0]
+    weight, bias = model.module[3].weight, model.module[3].bias
+    average = copy.deepcopy(weight)
+    deeds = {
+        "ran different operators": [lambda: rank == 0 and average.data.lerp_(weight.data, 0.5)],
+        "put different values": [
+            lambda: weight.data.copy_(torch.randn(10, 28, generator=torch.Generator().manual_seed(rank))),
+            lambda: bias.data.add_(rank),
+            lambda: weight.data[0].mul_(2 + rank),
+            lambda: setattr(bias, "data", torch.full((10,), rank + 0.0)),
+            lambda: torch._foreach_mul_([weight.data], torch.tensor(1.0 + rank)),
+        ],
+    }
+    for cause, each in deeds.items():
+        for deed in each:
+            deed()
+            with pytest.raises(LayerwiseError, match=rf"Ranks 0 and 1 {cause}.*gathered"):
+                full_state_dict(model)
+    model = pair()[0]
+    model.module[3].weight.data.mul_(torch.tensor(1 + rank * 1e-9))  # as by rounding
+    if rank == 0:
+        copy.deepcopy(model.module).float()
+    full_state_dict(model)
+
+
 CASES = [
+    assigns_data_like_plain, computes_with_a_ranks_own_operand, refuses_what_one_rank_did_alone,
     starts_as_rank_0, copies_stay_plain, takes_gradients_without_a_copy, steps_like_plain,
     steps_optimizers_that_need_whole_tensors, steps_without_communication, reads_like_plain, writes_like_plain,
     penalises_like_ddp, clips_like_plain, skips_a_step_together, copies_and_averages, repoints_an_optimizer,

@@ -10,6 +10,7 @@ from layerwise.graph import layout
 UNBOUNDED = {
     "autocasts_inside", "vmap_loops_over", "out_of_place", "written", "parameters_of", "_handler", "stream",
     "_watch_shutdown", "guard_optimizers", "_orthogonalise_whole_tensors", "presets", "formats", "_template",
+    "withheld_kind", "let_plain_tensors_take",
 }  # fmt: skip
 
 

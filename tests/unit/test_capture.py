@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from layerwise.errors import CaptureError
-from layerwise.graph.capture import capture
+from layerwise.graph.capture import Upcoming, capture
+from layerwise.graph.capture.guards.structure import hooked
 from layerwise.graph.check import Function, example, whole
-from layerwise.graph.watch import Watch, hooked
 
 CPU = torch.device("cpu")
 
@@ -225,8 +225,8 @@ def test_checkpointed_layers_are_marked(reentrant):
 
 def test_a_global_hook_counts_as_a_change_but_a_flop_counter_does_not():
     model = nn.Linear(2, 2)
-    watch = Watch(model)
+    capture(model, (torch.ones(2),), {}, CPU, upcoming=(upcoming := Upcoming()))
     with FlopCounterMode(display=False):
-        assert watch.unchanged() and hooked(model) is None
+        assert upcoming.guards.hold() and hooked(model) is None
     with nn.modules.module.register_module_forward_hook(lambda *_: None):
-        assert not watch.unchanged() and hooked(model) == "every module"
+        assert not upcoming.guards.hold() and hooked(model) == "every module"

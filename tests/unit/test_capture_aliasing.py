@@ -200,7 +200,7 @@ def test_a_cache_made_after_an_earlier_capture_keeps_no_fake_tensor():
         assert ramp(4).tolist() == [0, 1, 2, 3]
 
 
-def test_a_cache_that_cannot_be_seen_is_refused_with_a_remedy_that_works():
+def test_a_cache_in_a_default_argument_falls_back_with_a_remedy_that_works():
     def make():
         def forward(m, x, cache={}):  # noqa: B006
             return m.a(x) * cache.setdefault("table", torch.arange(4.0))
@@ -208,10 +208,12 @@ def test_a_cache_that_cannot_be_seen_is_refused_with_a_remedy_that_works():
         return Lambda(forward, a=nn.Linear(4, 4))
 
     x, plain = batch(0, (3, 4)), make()
-    with pytest.raises(layerwise.LayerwiseError, match="Call the model once"):
-        wrap(make(), x)(x)
-    wanted = plain(x)
-    torch.testing.assert_close(wrap(plain, x)(x), wanted)
+    with pytest.warns(layerwise.FallbackWarning, match="call the model once"):
+        wanted = wrap(plain, x)(x)
+    torch.testing.assert_close(wanted, plain.a(x) * torch.arange(4.0))
+    model = wrap(plain, x)
+    torch.testing.assert_close(model(x), wanted)
+    assert model.programs()
 
 
 def test_a_tensor_with_operators_of_its_own_falls_back():

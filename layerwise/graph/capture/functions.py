@@ -16,13 +16,16 @@ from torch import Tensor
 from layerwise import _torch
 from layerwise.errors import CaptureError
 from layerwise.graph import rewrites
+from layerwise.graph.capture.guards.bytecode import reads
+from layerwise.graph.capture.guards.observer import StandIn
+from layerwise.graph.capture.guards.origins import is_users
 from layerwise.graph.ir import operator_name
 from layerwise.graph.operators import bind, tensors_in
 from layerwise.graph.trees import PLAIN
-from layerwise.graph.variables import is_users, reads
 
 PURE_PACKAGES = ("torch", "math", "operator", "typing")
 IMPURE_NAMES = {"globals", "setattr", "open", "distributed", "data_ptr", "manual_seed"}
+Guard = Callable[[dict[str, Any], str], object]  # takes a global, with its table
 
 
 def refuse(function: type, fault: str) -> NoReturn:
@@ -48,41 +51,45 @@ def changes_state(code: CodeType) -> bool:
     return any(changes_state(inner) for inner in code.co_consts if isinstance(inner, CodeType))
 
 
-def inspect_code(function: type, item: Any, path: str, followed: set[object]) -> None:
+def inspect_code(function: type, item: Any, path: str, followed: set[object], guard: Guard) -> None:
     """Refuses unless `item`, which `function` reaches by `path`, is torch's or code that reaches only such things."""
     item = getattr(item, "__func__", item)
     home = item.__name__ if isinstance(item, ModuleType) else getattr(item, "__module__", None) or ""
     if isinstance(item, type) and issubclass(item, torch.autograd.Function):
         for name in ("forward", "setup_context", "backward"):
-            inspect_code(function, getattr(item, name), f"{path}.{name}", followed)
+            inspect_code(function, getattr(item, name), f"{path}.{name}", followed, guard)
     elif isinstance(item, FunctionType) and not item.__code__.co_filename.startswith(_torch.FOLDER):
         if item not in followed:
             followed.add(item)
-            inspect_body(function, item, followed)
+            inspect_body(function, item, followed, guard)
     elif isinstance(item, FunctionType) and "__wrapped__" in vars(item):  # `custom_fwd` and the like
-        inspect_code(function, vars(item)["__wrapped__"], path, followed)
+        inspect_code(function, vars(item)["__wrapped__"], path, followed, guard)
     elif home.split(".")[0] not in PURE_PACKAGES or "distributed" in home or isinstance(item, Tensor | torch.nn.Module):
         refuse(function, f"uses '{path}', which is not one of its arguments")
 
 
-def inspect_body(function: type, body: FunctionType, followed: set[object]) -> None:
+def inspect_body(function: type, body: FunctionType, followed: set[object], guard: Guard) -> None:
     paths, names = reads(body.__code__)
     defaults = (*(body.__defaults__ or ()), *(body.__kwdefaults__ or {}).values())
     if changes_state(body.__code__) or names & IMPURE_NAMES or not is_plain(defaults):
         refuse(function, f"may have effects beyond its results, in {body.__qualname__}")
     cells = zip(body.__code__.co_freevars, body.__closure__ or (), strict=True)
-    scope = {**body.__globals__, **{name: cell.cell_contents for name, cell in cells}}
+    free = {name: cell.cell_contents for name, cell in cells}
+    scope = {**body.__globals__, **free}
     for first, *rest in (path for path in paths if path[0] in scope):  # the others are builtins
         item, path = scope[first], first
+        if isinstance(item, StandIn):
+            continue
         for name in rest:
             if not isinstance(item, ModuleType | type) or name == "apply":
                 break
             if isinstance(item, ModuleType) and item.__name__ in PURE_PACKAGES and is_plain(getattr(item, name, ())):
                 break  # `math.pi`, `torch.float32`
             item, path = getattr(item, name, None), f"{path}.{name}"
-        # As elsewhere, an installed package's globals count as constants, and the user's do not.
-        if not (is_plain(item) and path == first and not is_users(body.__code__.co_filename)):
-            inspect_code(function, item, path, followed)
+        if is_plain(item) and path == first and first not in free and not is_users(body.__code__.co_filename):
+            guard(body.__globals__, first)  # an installed package's constant, by all signs
+        else:
+            inspect_code(function, item, path, followed, guard)
 
 
 class Auditor(_torch.TorchDispatchMode):
@@ -109,11 +116,13 @@ def shares_memory(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
     return not set(map(_torch.storage_key, these)).isdisjoint(map(_torch.storage_key, those))
 
 
-def audit(function: Any, values: Sequence[Any], tracked: Callable[[Tensor], bool]) -> tuple[Any, rewrites.Call]:
+def audit(
+    function: Any, values: Sequence[Any], tracked: Callable[[Tensor], bool], guard: Guard
+) -> tuple[Any, rewrites.Call]:
     """What the call returns, and the same as a layer's call. The tensors are fake, and nothing is being traced."""
     if odd := [value for value in values if not isinstance(value, Tensor) and not is_plain(value)]:
         refuse(function, f"takes a {type(odd[0]).__name__}")
-    inspect_code(function, function, function.__name__, set())
+    inspect_code(function, function, function.__name__, set(), guard)
     given = [v.detach().requires_grad_(tracked(v)) if isinstance(v, Tensor) else v for v in values]
     operands, auditor = tensors_in(given), Auditor(function, tensors_in(given))
     try:

@@ -1,29 +1,44 @@
 """Captures one call of an unmodified model as a layer graph, and leaves the model as it was."""
 
 import contextlib
-import random
+import contextvars
+import functools
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from layerwise import _torch
 from layerwise.errors import CaptureError, LayerwiseError, first_line
-from layerwise.graph import functions, trees
+from layerwise.graph import trees
 from layerwise.graph.analysis import analyse
-from layerwise.graph.attributes import guarded
-from layerwise.graph.caches import forget_cached_fakes
+from layerwise.graph.capture import edits, functions
+from layerwise.graph.capture.attributes import guarded
+from layerwise.graph.capture.caches import forget_cached_fakes
+from layerwise.graph.capture.fingerprint import fingerprint
+from layerwise.graph.capture.guards.observer import Unobserved
+from layerwise.graph.capture.guards.origins import PACKAGES
+from layerwise.graph.capture.guards.places import Guards
+from layerwise.graph.capture.guards.structure import hooked
+from layerwise.graph.capture.guards.watch import Watch
+from layerwise.graph.capture.recomputed import second_updates
+from layerwise.graph.capture.tracer import Tracer
 from layerwise.graph.ir import Graph, Value, memory_order
 from layerwise.graph.sharing import refuse_shared_memory
-from layerwise.graph.tracer import Tracer
-from layerwise.graph.variables import PACKAGES
-from layerwise.graph.watch import Watch, hooked
+
+
+@dataclass
+class Upcoming:
+    """For a capture of a call that is about to be made. A change that the call makes only once may then last."""
+
+    apart: Collection[str] = ()  # the buffers that may differ by replica
+    guards: Guards = field(default_factory=Guards)  # afterwards: while they hold, another capture would end alike
 
 
 def capture(
@@ -33,43 +48,92 @@ def capture(
     device: torch.device,
     grad_enabled: bool = True,
     compact: bool = False,
+    upcoming: Upcoming | None = None,
 ) -> Graph:
-    """The graph of `model(*args, **kwargs)` on `device`, under the surrounding autocast."""
-    if where := hooked(model):
-        raise CaptureError(f"{where} has a hook, which must see every call")
-    tracer = Tracer(_torch.fake_mode(), device)
+    """The graph of `model(*args, **kwargs)` on `device`, under the surrounding autocast.
+
+    A call that changes Python state, or reads what cannot be guarded, runs a second time. If that run does neither and
+    gives the same graph, the first only filled a cache.
+    """
+    watches: list[Watch] = []
+
+    def run() -> Graph:
+        tracer = Tracer(_torch.fake_mode(), device)
+        watches.append(Watch(model, functools.partial(tracer.modules.__getitem__, -1)))
+        apart = upcoming.apart if upcoming else ()
+        try:
+            graph = contextvars.copy_context().run(trace, tracer, watches[-1], args, kwargs, grad_enabled, apart)
+        finally:
+            watches[-1].finish()
+            if tracer.let_go():
+                forget_cached_fakes()
+        graph = replace(graph, compact=compact, layers=graph.layers.copy())
+        analyse(graph)
+        return replace(graph, second_updates=second_updates(graph, tracer.checkpointed_writes, tracer.layers))
+
     try:
-        graph = trace(tracer, model, args, kwargs, grad_enabled, compact)
+        with contextlib.ExitStack() as stack:
+            graph, first = run(), watches[0]
+            if first.unsettled and first.changes is None:
+                raise CaptureError(first.unsettled)
+            if first.unsettled:
+                first.redo()
+                stack.callback(first.undo)
+                earlier, graph = graph, run()
+                if watches[1].unsettled or (fingerprint(earlier), earlier.skeleton) != (
+                    fingerprint(graph),
+                    graph.skeleton,
+                ):
+                    raise CaptureError(watches[1].unsettled or first.unsettled)
+                if upcoming is not None:
+                    stack.pop_all()
+        return graph
+    except LayerwiseError:
+        raise
+    except Exception as error:
+        raise CaptureError(f"capturing it fails with {type(error).__name__}: {first_line(error)}") from error
     finally:
-        if tracer.let_go():
-            forget_cached_fakes()
-    analyse(graph)
-    return graph
+        if upcoming is not None and watches:
+            upcoming.guards = watches[-1].guards()
 
 
 def trace(
-    tracer: Tracer, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], grad_enabled: bool, compact: bool
+    tracer: Tracer,
+    watch: Watch,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    grad_enabled: bool,
+    apart: Collection[str],
 ) -> Graph:
+    model = watch.model
+    if where := hooked(model):
+        raise CaptureError(f"{where} has a hook, which must see every call")
     tensors: list[Tensor] = []
     skeleton = trees.flatten((tuple(args), dict(kwargs)), tensors)
     with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
         inputs = [describe("input", str(index), tensor) for index, tensor in enumerate(tensors)]
         parameters = {p: describe("parameter", name, p) for name, p in model.named_parameters()}
-        buffers = {b: describe("buffer", name, b) for name, b in model.named_buffers()}
+        buffers = {
+            b: replace(describe("buffer", name, b), shared=name not in apart) for name, b in model.named_buffers()
+        }
         firsts = trees.first_places(tensors)
         declared = {index: tracer.declare(inputs[index], tensors[index]) for index in firsts}
-        fake_args, fake_kwargs = trees.unflatten(skeleton, (declared[index] for index in firsts))
+        fake_call = trees.unflatten(skeleton, (declared[index] for index in firsts))
         fakes = {real: tracer.declare(value, real) for real, value in (parameters | buffers).items()}
-        with standing_in(model, fakes), unchanged(model), listening(model, tracer):
-            returned: list[Tensor] = []
-            output_skeleton = trees.flatten(call(model, fake_args, fake_kwargs), returned)
+        containers = edits.snapshot(fake_call)
+        for _, entries in containers:  # an enum's member, say
+            watch.reach.keep(tuple(value for _, value in entries if isinstance(value, trees.PLAIN)), "an argument")
+        with standing_in(model, fakes), listening(model, tracer, watch), watch.observing():
+            output = call(model, *fake_call)
+        returned: list[Tensor] = []
+        output_skeleton = trees.flatten(edits.with_edits(output, containers), returned)
         outputs = [tracer.value_of(tensor) for tensor in returned]
         finals = ((value, tracer.value_of(fakes[real])) for real, value in buffers.items())
         updates = [(value, final) for value, final in finals if final is not value]
     reals = {value: real for real, value in (parameters | buffers).items()} | {v: v.data for v in tracer.strays}
     refuse_shared_memory(reals, {*parameters.values(), *(buffer for buffer, _ in updates)})
     given = inputs + tracer.strays, list(parameters.values()), list(buffers.values())
-    return Graph(tracer.device, *given, tracer.layers, [], outputs, updates, output_skeleton, compact)
+    return Graph(tracer.device, *given, tracer.layers, [], outputs, updates, output_skeleton)
 
 
 def describe(kind: Any, name: str, tensor: Tensor) -> Value:
@@ -110,24 +174,7 @@ def standing_in(model: nn.Module, replacements: Mapping[Any, Tensor]) -> Iterato
 
 
 @contextlib.contextmanager
-def unchanged(model: nn.Module) -> Iterator[None]:
-    """Refuses a call that changes Python state or draws from Python's generators, and undoes it."""
-    watch, python_state, numpy_state = Watch(model), random.getstate(), np.random.get_state(legacy=False)
-    try:
-        yield
-        if changes := watch.changes():
-            remedy = "if that only fills a cache, call the model once before `parallelize`"
-            raise CaptureError(f"its forward changes the attribute '{changes[0]}' ({remedy})")
-        if random.getstate() != python_state or repr(np.random.get_state(legacy=False)) != repr(numpy_state):
-            raise CaptureError("it draws random numbers from Python or NumPy")
-    finally:
-        watch.restore()
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
-@contextlib.contextmanager
-def listening(model: nn.Module, tracer: Tracer) -> Iterator[None]:
+def listening(model: nn.Module, tracer: Tracer, watch: Watch) -> Iterator[None]:
     paths = {module: path for path, module in model.named_modules()}
 
     def enter(module: nn.Module, _: Any) -> None:
@@ -143,8 +190,8 @@ def listening(model: nn.Module, tracer: Tracer) -> Iterator[None]:
         if function is not torch.utils.checkpoint.CheckpointFunction:
             if kwargs:
                 functions.refuse(function, "is given keywords")
-            with stock():
-                return tracer.apply_function(function, args)
+            with Unobserved(), stock():
+                return tracer.apply_function(function, args, watch.reach.variable)
         outer, tracer.checkpoint = tracer.checkpoint, tracer.checkpoint or object()
         try:  # it passes no gradient to its parameters either, unless an argument wants one
             wanted = any(tracer.tracks(argument) for argument in args[2:] if isinstance(argument, Tensor))
@@ -163,7 +210,7 @@ def listening(model: nn.Module, tracer: Tracer) -> Iterator[None]:
             tracer.across_replicas = False
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(guarded(tracer))
+        stack.enter_context(guarded(tracer, watch.reach))
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(enter))
         stack.enter_context(nn.modules.module.register_module_forward_hook(leave))
         stack.enter_context(_torch.intercept_functions(apply_function, tracer))

@@ -4,19 +4,26 @@ It listens below autograd, where convolution, linear, attention and losses still
 where autocast has already made its casts.
 """
 
+import inspect
+import traceback
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 
 from layerwise import _torch
 from layerwise.errors import CaptureError, LayerwiseError
-from layerwise.graph import functions, grouped, operators, rewrites
+from layerwise.graph import grouped, operators, rewrites
+from layerwise.graph.capture import functions
+from layerwise.graph.capture.guards.observer import Unobserved
 from layerwise.graph.factors import Operand
 from layerwise.graph.ir import Layer, Value, memory_order, operator_name
+
+CHECKPOINT = inspect.unwrap(torch.utils.checkpoint.checkpoint).__code__
 
 
 @dataclass(eq=False)
@@ -55,6 +62,7 @@ class Tracer(_torch.TorchDispatchMode):
         self.modules: list[str] = [""]  # the paths of the modules being called
         self.checkpoint: object = None  # stands for the reentrant `checkpoint` call under way
         self._checkpoints: dict[object, int] = {None: 0}
+        self.checkpointed_writes: dict[Value, int] = {}  # the buffers that change inside one, with its number
         self.across_replicas = False  # inside a SyncBatchNorm
         self.records: dict[int, Record] = {}
         self.declared: dict[int, Tensor] = {}  # by a fake tensor's id, the real one that it stands for
@@ -93,6 +101,10 @@ class Tracer(_torch.TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        with Unobserved():
+            return self._dispatch(func, args, kwargs)
+
+    def _dispatch(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
         if func.namespace in ("prim", "profiler"):
             return func(*args, **(kwargs or {}))
         if func is torch.ops.aten.lift_fresh.default:
@@ -113,11 +125,11 @@ class Tracer(_torch.TorchDispatchMode):
                 self._note(call, grad_enabled, autocast)
         return returned
 
-    def apply_function(self, function: type, args: Sequence[Any]) -> Any:
+    def apply_function(self, function: type, args: Sequence[Any], guard: functions.Guard) -> Any:
         """Records a call of an `autograd.Function`, which must not be intercepted meanwhile."""
         values, kind = [self._fake(a) if isinstance(a, Tensor) else a for a in args], self.device.type
         with _torch.with_autograd(self.fake_mode):
-            returned, call = functions.audit(function, values, self.tracks)
+            returned, call = functions.audit(function, values, self.tracks, guard)
             autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
             self._note(call, torch.is_grad_enabled(), autocast)
         return returned
@@ -190,6 +202,11 @@ class Tracer(_torch.TorchDispatchMode):
             raise CaptureError("it changes a tensor in place where autograd does not see it")
         if original.kind == "buffer" and tracked:
             raise CaptureError(f"it makes buffer '{original.name}' depend on a gradient")
+        if original.kind == "buffer" and (region := self._checkpoint()):
+            frames = (frame.f_code for frame, _ in traceback.walk_stack(None))
+            if sum(code is CHECKPOINT for code in frames) > 1:
+                raise CaptureError(f"it changes buffer '{original.name}' inside nested calls of `checkpoint`")
+            self.checkpointed_writes[original] = region
         if value.dtype != target.dtype:
             arguments = {"input": value, "dtype": target.dtype, "device": None}
             (value,) = self._emit(rewrites.Call(operators.cast, arguments, [target]), grad_enabled)
@@ -264,7 +281,9 @@ class Tracer(_torch.TorchDispatchMode):
 
     def _literal(self, real: Tensor) -> Tensor:
         fake: Tensor = torch.ops.aten.lift_fresh.default(real)
-        value = Value("constant", "", tuple(real.shape), real.dtype, memory_order(real), shared=True, data=real)
+        with _torch.no_dispatch_modes():
+            data = real.clone()  # it may lie in a NumPy array's memory
+        value = Value("constant", "", tuple(real.shape), real.dtype, memory_order(real), shared=True, data=data)
         self._own(fake, value, False)
         return fake
 
@@ -279,6 +298,8 @@ class Tracer(_torch.TorchDispatchMode):
         if id(tensor) not in self._stand_ins:
             if type(tensor) not in (Tensor, torch.nn.Parameter):
                 raise CaptureError(f"it uses a {type(tensor).__name__} that is not one of its parameters or arguments")
+            if tensor.layout is not torch.strided or tensor.is_nested:
+                raise CaptureError("it uses a sparse or nested tensor")
             if tensor.requires_grad:
                 raise CaptureError("it uses a trainable tensor that is not one of its parameters or arguments")
             # DDP does not broadcast such a tensor, so each replica's may differ: it is an input.

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from layerwise import _torch
 from layerwise.errors import CaptureError
-from layerwise.graph.tracer import Record, Tracer
-from layerwise.graph.variables import PACKAGES
+from layerwise.graph.capture.guards import observer
+from layerwise.graph.capture.guards.origins import PACKAGES
+from layerwise.graph.capture.guards.reach import Reach
+from layerwise.graph.capture.tracer import Record, Tracer
 
 STOCK: Any = _torch.TensorBase
 
@@ -25,10 +27,12 @@ def refusing(deed: str) -> Callable[..., None]:
 
 
 @contextlib.contextmanager
-def guarded(tracer: Tracer) -> Iterator[None]:
+def guarded(tracer: Tracer, reach: Reach) -> Iterator[None]:
     def asked(tensor: Tensor) -> Record | None:
         """Its record, if the model's code is asking. torch's machinery needs the truth about the fake tensor."""
-        file = sys._getframe(2).f_code.co_filename
+        frame = sys._getframe(2)
+        frame = sys._getframe(3) if frame.f_code.co_filename == observer.__file__ else frame  # a stand-in for `getattr`
+        file = frame.f_code.co_filename
         return None if file.startswith(PACKAGES) and file != F.__file__ else tracer.records.get(id(tensor))
 
     def requires_grad(tensor: Tensor) -> bool:
@@ -59,8 +63,11 @@ def guarded(tracer: Tracer) -> Iterator[None]:
         return property(read, getattr(STOCK, name).__set__)
 
     def missing(tensor: Tensor, name: str) -> Any:
-        if asked(tensor) and hasattr(tracer.declared.get(id(tensor)), name) and not name.startswith("__"):
-            raise CaptureError(f"its forward reads `{name}`, which was attached to a tensor")
+        if asked(tensor) and id(tensor) in tracer.declared and not name.startswith("__"):
+            with observer.Unobserved():
+                reach.attribute(tracer.declared[id(tensor)], name)  # it may be attached later
+            if hasattr(tracer.declared[id(tensor)], name):
+                raise CaptureError(f"its forward reads `{name}`, which was attached to a tensor")
         raise AttributeError(f"'Tensor' object has no attribute '{name}'")
 
     def attach(tensor: Tensor, name: str, value: Any) -> None:

@@ -1,0 +1,59 @@
+"""What every graph of a model depends on, whatever its code reads: submodules, tensors, modes and hooks."""
+
+import functools
+import operator
+
+import torch
+from torch import nn
+from torch.utils.module_tracker import ModuleTracker
+
+from layerwise import _torch
+from layerwise.graph.capture.guards.reach import Reach
+
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+TABLES = ("_parameters", "_buffers", "_modules", *HOOKS)
+FORM = operator.attrgetter("requires_grad", "dtype", "shape")
+
+
+def global_hooks() -> tuple[object, ...]:
+    """Those on every module, except `FlopCounterMode`'s: it is there to see what really runs."""
+    hooks = (hook for name in HOOKS for hook in getattr(nn.modules.module, f"_global{name}").values())
+    return tuple(hook for hook in hooks if not isinstance(getattr(hook, "__self__", None), ModuleTracker))
+
+
+def hooked(model: nn.Module) -> str | None:
+    """Names a module that has a forward or backward hook."""
+    if global_hooks():
+        return "every module"
+    paths = (path for path, module in model.named_modules() if any(getattr(module, hooks) for hooks in HOOKS))
+    return next((f"module '{path}'" if path else "the model" for path in paths), None)
+
+
+def forms(tensors: list[torch.Tensor]) -> tuple[object, ...]:
+    return tuple(map(FORM, tensors))
+
+
+def ambient(device: torch.device) -> tuple[object, ...]:
+    """The settings of torch that change what an operator gives, though no Python code reads them."""
+    autocast = (torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", device.type))
+    hooks = _torch.saved_tensor_hooks()
+    precision = _torch.kernel_settings() if device.type == "cuda" else ()
+    return torch.is_grad_enabled(), *autocast, torch.get_default_dtype(), hooks and hooks[0].__module__, precision
+
+
+def note_tensors(model: nn.Module, reach: Reach) -> None:
+    """Before stand-ins replace them."""
+    tensors = [t for t in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(t)]
+    for tensor in tensors:
+        reach.keep(tensor, "a parameter or buffer")
+    reach.measure(nn.Module, "a parameter's or buffer's form", functools.partial(forms, tensors))
+
+
+def note_modules(model: nn.Module, reach: Reach) -> None:
+    for path, module in model.named_modules():
+        reach.keep(module, path)
+    for module in model.modules():
+        for name in ("training", "forward"):
+            reach.attribute(module, name)
+        for name in TABLES:
+            reach.items(reach.attribute(module, name))

@@ -1,0 +1,1 @@
+"""What keeps a tensor that is split over the ranks acting as one tensor."""
