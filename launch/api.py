@@ -17,6 +17,7 @@ from layerwise.cost_model.measure_cluster import measure_cluster
 from layerwise.errors import CaptureError, FallbackWarning, LayerwiseError
 from layerwise.graph import trees
 from layerwise.graph.capture import capture
+from layerwise.host_memory import require_room
 from layerwise.launch import progress
 from layerwise.launch.dry_precision import dry_precision
 from layerwise.mesh import Mesh
@@ -29,7 +30,6 @@ from layerwise.runtime.parameters import distribute
 from layerwise.runtime.ranks import Ranks, join, world
 from layerwise.search.builder import ProgramBuilder, for_optimizer
 from layerwise.search.explain import write_plan
-from layerwise.search.memory.host import require_room
 from layerwise.search.options import Options
 from layerwise.search.planner import Planner
 from layerwise.search.strategies import BASELINES

@@ -7,10 +7,10 @@ from typing import Any
 
 from layerwise.cost_model.simulator import OPTIMIZERS
 from layerwise.errors import LayerwiseError
+from layerwise.host_memory import usable_bytes
 from layerwise.search import strategies
 from layerwise.search.candidates import MOST_SPLITS
 from layerwise.search.fates import POLICIES
-from layerwise.search.memory.host import usable_bytes
 from layerwise.units import parse_bytes
 
 MOST_STREAMS = 16

@@ -17,7 +17,7 @@ from layerwise.errors import LayerwiseError
 from layerwise.files import File, user_path
 from layerwise.runtime.archive import Archive, Part, pack, write
 from layerwise.runtime.checkpoint_folder import MANIFEST, live_data
-from layerwise.runtime.optimizers import follows_parameter
+from layerwise.runtime.optimizers import follows_parameter, state_of
 from layerwise.runtime.ranks import Ranks
 from layerwise.runtime.split_tensor import SplitTensor, local, whole, wrap_shard
 from layerwise.runtime.state import agree_on_weights, unwrap
@@ -160,7 +160,7 @@ def _optimizer_objects(
     """Adds the state that is shaped like its parameter to `parts`, and returns the rest."""
     groups, state = _groups(names, optimizer), {}
     for name, parameter in (item for group in groups for item in group.items()):
-        entries = optimizer.state.get(parameter, {})
+        entries = state_of(optimizer).get(parameter, {})
         stored = [key for key, value in entries.items() if follows_parameter(key, value, parameter)]
         parts.update({f"{label}.{name}.{key}": _part(entries[key]) for key in stored})
         others = {key: value for key, value in entries.items() if key not in stored}

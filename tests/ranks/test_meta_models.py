@@ -157,7 +157,7 @@ def constructors():
     assert_like_real(lambda: Forgetful(None))
     assert_refused(lambda: Forgetful(0.1), "written outside")
     assert_refused(lambda: forgetful(Zeroed)().to_empty(device="cpu").to("meta"), "calls `zeros_`")
-    with mock.patch("layerwise.runtime.weights.fresh._host_bytes", return_value=1000):
+    with mock.patch("layerwise.runtime.weights.fresh.usable_bytes", return_value=1000):
         assert_refused(Zeroed, "too big")
     torch.manual_seed(0)
     assert_like_real(Zeroed)

@@ -38,7 +38,7 @@ def equal_to_whole(folder):
             with mock.patch.object(type(world()), "agree", autospec=True, side_effect=type(world()).agree) as agree:
                 train(model, optimizer, range(2))
             assert settings or name in EXCHANGE or not agree.called, name
-            if settings:  # and on, under other cuts
+            if settings or name == "Lookahead":  # and on, under other cuts
                 save(folder / name, model, optimizer)
                 model = Stored(network(1), 2)
                 optimizer = build(name, model, settings)

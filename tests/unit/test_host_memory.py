@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from layerwise import LayerwiseError, find_plan
+from layerwise.host_memory import usable_bytes
 from layerwise.launch.api import adopt
 from layerwise.runtime.cuda import pinned
-from layerwise.search.memory.host import usable_bytes
 from layerwise.search.options import Options
 
 V2 = "30 24 0:26 {root} {folder} rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
@@ -49,7 +49,7 @@ def test_a_plan_from_a_roomier_machine_is_refused():
     x = torch.empty(8192, 512, device="meta")
     plan = find_plan(model, (x,), cluster="h100:2", strategy="data", memory_policy="offload_all")
     node_bytes = 2 * plan.forecast["host_bytes"]
-    with mock.patch("layerwise.search.memory.host.usable_bytes", return_value=node_bytes) as usable:
+    with mock.patch("layerwise.host_memory.usable_bytes", return_value=node_bytes) as usable:
         assert adopt(plan, model, 2, {}, Options()) == plan
         usable.return_value -= 1
         with pytest.raises(LayerwiseError, match=r"offloads .* MiB on each node.*host_memory"):

@@ -4,7 +4,6 @@ Initialiser methods are run one submodule at a time, so that no rank holds the w
 a tensor's value, rank 0 runs the nearest constructor that can be repeated.
 """
 
-import os
 from collections.abc import Iterator, Mapping
 from functools import cache, partial
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from layerwise.errors import LayerwiseError
+from layerwise.host_memory import usable_bytes
 from layerwise.runtime.ranks import Ranks
 from layerwise.runtime.shards import from_rank_0
 from layerwise.runtime.weights.audit import Audit, audit
@@ -91,14 +91,10 @@ def _constructors(module: nn.Module, found: Audit, doubts: Mapping[Place, str], 
         if (path := next(filter(serves, above), None)) is None:
             raise _refusal(module, place, why)
         part = module.get_submodule(path)
-        if path not in chosen and 2 * sum(t.nbytes for t in part.parameters()) > _host_bytes():
+        if path not in chosen and 2 * sum(t.nbytes for t in part.parameters()) > usable_bytes():
             raise _refusal(module, place, f"{why}, and {type(part).__name__} is too big to build on this host")
         chosen.add(path)
     return chosen
-
-
-def _host_bytes() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _from_constructor(

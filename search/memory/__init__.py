@@ -1,1 +1,0 @@
-"""What a plan may do to fit in memory."""
