@@ -251,6 +251,12 @@ def max_pool_with_places(input: torch.Tensor, *window: Any) -> Any:
     return inductor_prims._low_memory_max_pool_with_offsets(input, *window)
 
 
+def scripted_attributes(module: torch.jit.ScriptModule) -> list[str]:
+    inner: Any = getattr(module, "_actual_script_module", module)._c  # a traced module wraps one
+    found = torch._C._jit_debug_module_iterators(inner)["named_attributes"]  # type: ignore[attr-defined]
+    return [name for name, _ in found if name not in module._modules]
+
+
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 

@@ -21,7 +21,7 @@ def network():
 
 
 def mine(step, shape=SHAPE):
-    return batch(100 * step + rank(), shape)
+    return batch(100 * step + rank(), shape, torch.get_default_device())
 
 
 def stepped(model):

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import layerwise
 from layerwise import LayerwiseError
 from layerwise.runtime.module import alone
+from layerwise.runtime.module.draws import generator_of
 
 PLANS = {
     "data": {"strategy": "data"},
@@ -180,15 +181,15 @@ def dropping():
 
 
 def a_restored_state_repeats_the_draws(**plan):
-    model, firsts = wrap(dropping(), mine(0), **plan), []
+    model, firsts, generator = wrap(dropping(), mine(0), **plan), [], generator_of(mine(0).device)
     with torch.no_grad(), warnings.catch_warnings(action="ignore", category=layerwise.FallbackWarning):
         for rows in range(1, 11):
-            firsts.append((torch.get_rng_state(), model(mine(rows, (rows, 2, 6, 4)))))
+            firsts.append((generator.get_state(), model(mine(rows, (rows, 2, 6, 4)))))
         for rows, (state, first) in enumerate(firsts, 1):
-            torch.set_rng_state(state)
+            generator.set_state(state)
             with torch.enable_grad():
                 assert_close(model(mine(rows, (rows, 2, 6, 4))), first, f"{rows} rows")
-        torch.set_rng_state(firsts[0][0])
+        generator.set_state(firsts[0][0])
         with model.module.out.register_forward_hook(lambda *_: None):
             if plan in (PLANS["data"], PLANS["sharded"]):
                 assert_close(model(mine(1, (1, 2, 6, 4))), firsts[0][1], "under a hook")

@@ -464,6 +464,24 @@ def test_changes_to_arguments_reach_the_caller_and_keep_the_plan():
         torch.testing.assert_close(call(model), call(module))
 
 
+class Scripted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.gain = nn.Linear(4, 4), 1.0
+
+    def forward(self, x):
+        return self.layer(x) * self.gain
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_an_attribute_of_a_scripted_module_is_honoured():
+    module = nn.Sequential(torch.jit.script(Scripted()), torch.jit.trace(nn.Linear(4, 4), X))
+    model = wrap(module, X)
+    for module[0].gain in (1.0, 1.0, 2.0):
+        torch.testing.assert_close(model(X), module(X))
+    assert [program.calls for program in model.programs()] == [2, 1]
+
+
 def test_a_fault_inside_capture_ends_in_a_correct_run(monkeypatch):
     monkeypatch.setattr("layerwise.graph.capture.analyse", lambda graph: {}["absent"])
     module = nn.Linear(4, 4)

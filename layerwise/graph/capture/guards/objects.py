@@ -86,21 +86,24 @@ def spelled_by(item: Any) -> frozenset[str]:
     return frozenset(names_in(spelled))
 
 
-def cached_by(function: Any) -> list[Any]:
-    """The keys and results in a `functools.cache` or `lru_cache`."""
-    own = vars(function)
-    held = [each for each in gc.get_referents(function) if each is not own and each is not function.__wrapped__]
-    return [inner for each in held for inner in (items_of(each) if type(each) is dict else [each])]
+def cached_by(function: Any) -> tuple[list[Any], list[Any]]:
+    """The keys and the results in a `functools.cache` or `lru_cache`."""
+    held = [each for each in gc.get_referents(function) if each is not vars(function)]
+    table = [each for each in held if type(each) is dict][-1]  # results come before it
+    if function.cache_parameters()["maxsize"] is None:
+        return list(table), list(table.values())
+    others = {id(table), id(function.__wrapped__), *map(id, table)}
+    return list(table), [each for each in held if id(each) not in others]
 
 
 class StillCached:
     """Whether a cache still has all that it has now. It may gain more."""
 
     def __init__(self, function: Any) -> None:
-        self.function, self.held = function, {id(each): each for each in cached_by(function)}
+        self.function, self.held = function, {id(each): each for part in cached_by(function) for each in part}
 
     def __call__(self) -> bool:
-        return self.held.keys() <= set(map(id, cached_by(self.function)))
+        return self.held.keys() <= {id(each) for part in cached_by(self.function) for each in part}
 
 
 class Items:

@@ -28,6 +28,7 @@ class Place:
     views: Sequence[Any] = ()  # of a container: live, sized and iterable
     guarded: bool = True  # or else it matters only if the call changes it
     first: Any = None
+    entry: tuple[dict[Any, Any], Hashable] | None = None  # if that is what `get` reads, which is quicker without it
 
     def __str__(self) -> str:
         return f"'{self.name}'" + f" (in module '{self.module}')" * bool(self.module)
@@ -59,12 +60,14 @@ def undo(places: Iterable[Place]) -> None:
 
 
 class Guards:
-    """Whether some places still hold what they held when this was made. It costs about 30 ns a place."""
+    """Whether some places still hold what they held when this was made. It runs no Python for most of them."""
 
     def __init__(self, places: Iterable[Place] = ()) -> None:
         guarded = [place for place in places if place.guarded]
         plain = [place for place in guarded if not (place.measured or place.views)]
-        self._getters = [place.get for place in plain]
+        plain.sort(key=lambda place: place.entry is None)
+        self._tables, self._keys = ([place.entry[part] for place in plain if place.entry] for part in range(2))
+        self._getters = [place.get for place in plain if place.entry is None]
         self._sized = [(place, view) for place in guarded for view in place.views[:1]]
         self._containers = [view for _, view in self._sized]
         self._lengths = list(map(len, self._containers))
@@ -75,7 +78,8 @@ class Guards:
         self._measured = [(place, place.get()) for place in guarded if place.measured]
 
     def _now(self) -> Iterator[Any]:
-        return itertools.chain(map(operator.call, self._getters), *self._views)
+        entries = map(dict.get, self._tables, self._keys, itertools.repeat(ABSENT))  # type: ignore[arg-type]
+        return itertools.chain(entries, map(operator.call, self._getters), *self._views)
 
     def hold(self) -> bool:
         return next(self.differences(), None) is None

@@ -113,9 +113,9 @@ class Reach:
     def entry(self, owner: Any, table: Any, key: Any, label: Hashable) -> Any:
         if type(table) is types.MappingProxyType:
             get, put = partial(table.get, key, ABSENT), partial(objects.put_in_class, owner, key)
-        else:
-            get, put = partial(dict.get, table, key, ABSENT), partial(objects.put_in_dict, table, key)
-        return self.note(owner, label, get, put)
+            return self.note(owner, label, get, put)
+        get, put = partial(dict.get, table, key, ABSENT), partial(objects.put_in_dict, table, key)
+        return self.note(owner, label, get, put, entry=(table, key))
 
     def variable(self, table: dict[str, Any], name: str) -> Any:
         self.keep(table, "")
@@ -232,6 +232,8 @@ class Reach:
             item = referent(stack.pop())
             if type(item) in SKIPPED or item is ABSENT or id(item) in seen or (id(item), names) in self._used:
                 continue
+            if type(item).__module__ == "logging":  # the observer asks a log itself what it lets through
+                continue
             seen[id(item)] = item
             if id(item) in self.lasting:
                 self._used.add((id(item), names))
@@ -307,7 +309,7 @@ class Reach:
 
     def _cache(self, function: Any) -> list[Any]:
         """A function under `functools.cache` gives what it holds without running, until someone clears it."""
-        held = objects.cached_by(function)
+        _, held = objects.cached_by(function)
         for each in held:
             self.keep(each, self.name_of(function))
         if id(function) in self.lasting:

@@ -53,7 +53,16 @@ def note_modules(model: nn.Module, reach: Reach) -> None:
     for path, module in model.named_modules():
         reach.keep(module, path)
     for module in model.modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            reach.measure(module, reach.name_of(module), functools.partial(scripted_state, module))
         for name in ("training", "forward"):
             reach.attribute(module, name)
         for name in TABLES:
-            reach.items(reach.attribute(module, name))
+            if isinstance(table := reach.attribute(module, name), dict):
+                reach.items(table)
+
+
+def scripted_state(module: torch.jit.ScriptModule) -> tuple[object, ...]:
+    """TorchScript keeps a module's attributes in C++, and runs no frames."""
+    values = (getattr(module, name) for name in _torch.scripted_attributes(module))
+    return tuple(id(value) if isinstance(value, torch.Tensor) else repr(value) for value in values)
