@@ -60,7 +60,7 @@ class Origins:
     def may_go_stale(self, layer: Layer) -> bool:
         """Whether it reads a buffer that the call, or the loop, is free to change before backward."""
         for index, value in enumerate(layer.operands):
-            while (view := value.producer) and view.results.index(value) in view.autograd.views:
+            while (view := value.producer) and any(view.results[i] is value for i in view.autograd.views):
                 value = view.operands[0]
             if value.kind == "buffer" and (value in self.updated or index not in layer.autograd.saved_operands):
                 return True

@@ -37,7 +37,9 @@ def test_a_dry_run_has_the_casts_of_a_gpu(name):
         with torch.autocast(kind, torch.bfloat16):
             plan = find_plan(*call, cluster="h100:1")
         assert plan.fallback is None and plan.options["autocast"] == "bfloat16"
-        found.append([(layer["name"], layer["op"], layer["shape"]) for layer in plan.layers])
+        # Attention lays its result out by device, so `contiguous` copies it on one and not on the other.
+        layers = (layer for layer in plan.layers if layer["op"] != "contiguous")
+        found.append([(layer["name"], layer["op"], layer["shape"]) for layer in layers])
     assert found[0] == found[1]
 
 
