@@ -91,11 +91,14 @@ def compare(found, expected, values=True):
 
 
 def differences(trial):
-    """A convolution's shard crops rows, and their gradient of 0 times an infinite operand is NaN."""
+    """0·inf is NaN. A convolution's shard adds such terms to its gradients, for the rows that it crops. Causal
+    attention's shard lacks torch's, for the keys that it never sees."""
     layer = trial.step.layer
     count = len(layer.results)
     signs = is_defined(trial.expected[:count])
     for index, (name, got, want) in enumerate(zip(trial.names, trial.found, trial.expected, strict=True)):
+        if layer.arguments.get("is_causal"):
+            want = torch.where(want.isnan(), got, want)
         if not agrees(got, want, signs and index < count, index < count or not layer.is_convolution):
             yield name
 

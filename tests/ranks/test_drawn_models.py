@@ -48,7 +48,7 @@ def without_rows(m, a, b):
 
 
 def recurrent(m, a, b):
-    return m.gru(a.flatten(1, 2)[:, ::7], b[:1, 0, :6])[0].unsqueeze(2) + a
+    return m.gru(a[:2, :, 0], b[:1, 0, :6])[0].sum(0).unsqueeze(1) + a
 
 
 def tokens(a):

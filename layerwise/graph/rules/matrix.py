@@ -107,7 +107,7 @@ def solve(a: Arguments, shapes: Shapes) -> Rule:
 
 @rule(aten.einsum.default)
 def einsum(a: Arguments, shapes: Shapes) -> Rule:
-    """Every subscript is a factor, and the longest of those that are summed over is `reduce`."""
+    """Every subscript is a factor, and the longest of those that are contracted is `reduce`."""
 
     def subscripts(term: str, ndim: int) -> list[str]:
         before, _, after = term.partition("...")
@@ -123,7 +123,10 @@ def einsum(a: Arguments, shapes: Shapes) -> Rule:
         sizes |= {s: max(size, sizes.get(s, 1)) for s, size in zip(term, operand.shape, strict=True)}
     summed = sorted((s for s in sizes if s not in result), key=lambda s: -sizes[s])
     diagonal = {s for term in terms.values() for s in term if term.count(s) > 1}
-    names = {s: s if s in result else "reduce" for s in (*result, *summed[:1]) if s not in diagonal}
+    # torch sums first over what only one operand has. Multiplying its parts by an infinity could give inf - inf.
+    holders = Counter(s for o, term in terms.items() for s, size in zip(term, o.shape, strict=True) if size > 1)
+    contracted = [s for s in summed if holders[s] >= min(2, len(terms))]
+    names = {s: s if s in result else "reduce" for s in (*result, *contracted[:1]) if s not in diagonal}
     operands = {
         operand: [names.get(s) if size == sizes[s] else None for s, size in zip(term, operand.shape, strict=True)]
         for operand, term in terms.items()
