@@ -155,10 +155,17 @@ class Sweep:
             if not layer.shared and key not in self.seen and (layer.has_rule or not position):
                 self.seen.add(key)
                 meshes = [(2,)] if position else [(2,), (2, 2) if draw.random() < 0.1 else (3,)]
-                for trial in check.trials(graph, layer, operands, meshes, (1,) if position else (1, 2)):
-                    self.counts["splits"] += any(trial.step.split)
-                    for name in differences(trial) if not (layer.random or self.name.startswith(UNSET)) else ():
-                        raise AssertionError(f"{name} differs for {check.where(trial.step)}")
+                self.judge(check.trials(graph, layer, operands, meshes, (1,) if position else (1, 2)))
+
+    def judge(self, trials):
+        try:
+            for trial in trials:
+                self.counts["splits"] += any(trial.step.split)
+                if not (trial.step.layer.random or self.name.startswith(UNSET)):
+                    assert not (names := list(differences(trial))), f"{names[0]} differs for {check.where(trial.step)}"
+        except RuntimeError as error:  # the whole operator's own, since a shard's arrives as a LayerwiseError
+            if "ill-defined" not in str(error):  # a complex SVD refuses most gradients
+                raise
 
     def fail(self, sample, where, error):
         shapes = [tuple(tensor.shape) for tensor in sample.tensors]
