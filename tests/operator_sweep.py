@@ -2,20 +2,23 @@
 
 import itertools
 import random
+import traceback
 import warnings
 from collections import Counter
+from pathlib import Path
 
 import torch
 import torch_samples
 
 from layerwise import _torch
-from layerwise.errors import CaptureError, first_line
+from layerwise.errors import CaptureError, LayerwiseError, first_line
 from layerwise.graph import check
 from layerwise.graph.capture import capture
 from layerwise.graph.local import Placed
 from layerwise.mesh import Mesh
 from layerwise.runtime.executor import fold_constants
 
+PACKAGE = Path(_torch.__file__).parent
 LARGE = 10**6  # elements: such a sample runs only as given
 UNSET = ("empty", "new_empty")  # the names of operators whose results hold whatever was in memory
 
@@ -107,6 +110,15 @@ def is_repeatable(name, graph):
     return not name.startswith(UNSET) and not any(layer.random for layer in graph.layers)
 
 
+def is_our_fault(refusal):
+    """Whether capture declined because of an exception in layerwise's own code, or in what a rule or rewrite ran."""
+    cause = refusal.__cause__
+    if cause is None or isinstance(cause, LayerwiseError):
+        return False
+    files = [Path(frame.filename) for frame in traceback.extract_tb(cause.__traceback__)]
+    return files[-1].is_relative_to(PACKAGE) or any(f.name in ("analysis.py", "rewrites.py") for f in files)
+
+
 class Sweep:
     """Of one operator or module."""
 
@@ -134,7 +146,9 @@ class Sweep:
                 continue
             try:
                 graph = graph or capture(sample.module, sample.tensors, {}, self.device, compact=draw.random() < 0.5)
-            except CaptureError:
+            except CaptureError as error:
+                if is_our_fault(error):
+                    return self.fail(sample, "capture", error)
                 self.counts["declined by capture"] += len(cases) - position
                 return
             except Exception as error:
