@@ -92,6 +92,8 @@ def functional(op: _torch.OpOverload, a: dict[str, Any], results: list[Tensor], 
     name = operator_name(op) if op.namespace == "aten" else ""
     if a.get("sparse") is True or a.get("sparse_grad") is True:
         raise CaptureError(f"its {name} has a sparse gradient")
+    if name == "multilabel_margin_loss" and a["self"].ndim < 2 and results[0].ndim:
+        raise CaptureError(f"torch misstates the shape of an unreduced {name} of one sample")
     if name in ("dropout", "dropout_") and a["train"] and 0 < a["p"] < 1:
         source = a["input" if name == "dropout" else "self"]
         arguments = {"input": source, "p": a["p"]}

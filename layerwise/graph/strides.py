@@ -47,6 +47,17 @@ def dense(tensor: Tensor, order: Sequence[int]) -> Tensor:
     return ordered.contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
+def unambiguous(tensor: Tensor) -> Tensor:
+    """A channels-last tensor with the usual strides for its dims of size 1, of which a split makes many.
+
+    With others, torch may not know its format, and BatchNorm's backward on the CPU reads it as contiguous.
+    """
+    if tensor.ndim < 4 or 1 not in tensor.shape or tensor.is_contiguous() or isinstance(tensor, _torch.FakeTensor):
+        return tensor
+    last = tensor.movedim(1, -1)
+    return last.view(-1).view(last.shape).movedim(-1, 1) if last.is_contiguous() else tensor
+
+
 def aligned(tensor: Tensor, size_bytes: int) -> Tensor:
     """Such that every run of `size_bytes` along the last dim can be read as one element."""
     steps = (int(tensor.storage_offset()), *tensor.stride()[:-1])

@@ -11,6 +11,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_
 from layerwise import _torch
 from layerwise.graph.ir import Autograd, memory_order
 from layerwise.graph.local import Function
+from layerwise.graph.strides import unambiguous
 
 ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
@@ -117,7 +118,7 @@ def backward(seeds: Sequence[int], values: Sequence[Any]) -> list[Tensor]:
     if given:
         edges, gradients = zip(*given, strict=True)
         with torch.autograd.set_multithreading_enabled(False):  # handing over to the device's thread only costs time
-            found = torch.autograd.grad(edges, context.operands, gradients, allow_unused=True)
+            found = torch.autograd.grad(edges, context.operands, list(map(unambiguous, gradients)), allow_unused=True)
     like = tensors[-1]
     return [
         like.new_zeros(shape, dtype=dtype) if g is None else g

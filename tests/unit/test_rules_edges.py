@@ -16,6 +16,8 @@ from layerwise.errors import CaptureError
 from layerwise.graph import operators
 from layerwise.graph.capture import capture
 from layerwise.graph.check import Function
+from layerwise.graph.ir import Autograd
+from layerwise.runtime import layer_autograd
 from layerwise.runtime.exchange import assemble
 
 SLICE = [
@@ -120,6 +122,25 @@ MINDS_STRIDES = {
 @pytest.mark.parametrize("name", MINDS_STRIDES)
 def test_operands_come_as_the_model_laid_them_out(name):
     assert_like_torch(MINDS_STRIDES[name], normal(3, 4))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm_takes_vectors_at_any_strides(training):
+    def norm(x, table):
+        statistics = (None, None) if training else table.detach().exp().unbind(1)
+        return F.batch_norm(x, *statistics, table[:, 0], table[:, 1], training)
+
+    assert {"channel": 2} in check_rule(norm, normal(4, 6), normal(6, 2), meshes=((2,),))
+
+
+def test_a_gradient_of_one_sample_may_have_any_stride_there():
+    def norm(tensors):
+        return [F.batch_norm(tensors[0], None, None, training=True)]
+
+    x, gradient = normal(1, 3, 2, 2).requires_grad_(), normal(2, 2, 1, 3).cos().permute(2, 3, 0, 1)
+    _, context = layer_autograd.forward(norm, Autograd((0,), (0,)), [x.detach()])
+    expected = torch.autograd.grad(norm([x]), x, gradient.contiguous())
+    torch.testing.assert_close(layer_autograd.backward([0], [context, gradient]), list(expected))
 
 
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.RNN])

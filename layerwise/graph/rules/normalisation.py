@@ -10,6 +10,7 @@ from torch import Tensor
 from layerwise.graph import operators
 from layerwise.graph.factors import Arguments, Dims, Operand, Rule, Shard, Span, TwoPass, rule
 from layerwise.graph.rules.common import SPATIAL, Shapes, aten, call_with, each, named, present, wide
+from layerwise.graph.strides import unambiguous
 
 
 def moments(x: Tensor, dims: Sequence[int]) -> Tensor:
@@ -43,6 +44,12 @@ def with_running_statistics(a: Arguments, dims: Dims) -> Mapping[Operand, Dims]:
     return present((a.input, dims), *per_channel)
 
 
+def with_plain_strides(shard: Shard, a: Arguments) -> Any:
+    """The CPU's backward ignores the strides of the vectors, and silently gives wrong gradients."""
+    vectors = {name: t.contiguous() for name, t in vars(a).items() if isinstance(t, Tensor) and t.ndim == 1}
+    return call_with(shard, a, **vectors, input=unambiguous(a.input))
+
+
 @rule(operators.batch_norm)
 def batch_norm(a: Arguments, shapes: Shapes) -> Rule:
     def measure(_: Shard, a: Arguments) -> Tensor:
@@ -66,13 +73,13 @@ def batch_norm(a: Arguments, shapes: Shapes) -> Rule:
         mixed, (shapes[1][0], 3), ["channel", None], wide(a.input.dtype), measure, finish, a.across_replicas
     )
     results: list[Dims] = [dims, *[["channel"]] * (len(shapes) - 1)]
-    return Rule(with_running_statistics(a, dims), results, two_pass=two_pass, replay=replay)
+    return Rule(with_running_statistics(a, dims), results, with_plain_strides, two_pass=two_pass, replay=replay)
 
 
 @rule(aten.batch_norm.default)
 def batch_norm_in_eval_mode(a: Arguments, shapes: Shapes) -> Rule:
     dims = channel_dims(a.input.ndim)
-    return Rule(with_running_statistics(a, dims), [dims])
+    return Rule(with_running_statistics(a, dims), [dims], with_plain_strides)
 
 
 def affine(normalised: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
