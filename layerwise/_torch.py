@@ -11,6 +11,7 @@ from datetime import timedelta
 from typing import Any, cast
 
 import torch
+import torch.utils._device
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -143,6 +144,8 @@ GROUPED_MM = torch.ops.aten._grouped_mm.default
 grouped_mm = torch._grouped_mm
 schema = operator.attrgetter("_schema")
 no_dispatch_modes = _disable_current_modes
+DeviceContext = torch.utils._device.DeviceContext
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
 below_autograd = torch._C._AutoDispatchBelowAutograd
 
 
@@ -357,7 +360,7 @@ def cuda_sleep(cycles: int) -> None:
 copy_all = torch._foreach_copy_
 norms = torch._foreach_norm
 add_to_all = torch._foreach_add_
-no_function_modes = torch._C.DisableTorchFunction
+no_function_modes: Callable[[], list[Any]] = torch._C.DisableTorchFunction
 PoolHandle = torch.cuda._POOL_HANDLE
 
 

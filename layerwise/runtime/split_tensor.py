@@ -82,12 +82,11 @@ class SplitTensor(DTensor):
             self._local_tensor = local(wrap_shard(self, value._local_tensor))
         else:
             with torch.inference_mode(False):
-                source = sharding.take(whole(value))
-                self._local_tensor = torch.empty_like(self._local_tensor).copy_(source)
-            history.history_of(sharding.ranks).record(
-                "data", sharding.number, [value] * (type(value) is not SplitTensor)
-            )
-            assignment.follow(sharding.ranks, self._local_tensor, source.detach())
+                self._local_tensor = torch.empty_like(self._local_tensor).copy_(sharding.take(whole(value)))
+            is_plain = type(value) is not SplitTensor
+            history.history_of(sharding.ranks).record("data", sharding.number, [value] * is_plain)
+            if is_plain:
+                assignment.pair(self._local_tensor, sharding, value)
 
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         return _Gather.apply(self)  # type: ignore[no-any-return]

@@ -33,7 +33,7 @@ def unwrap(model: nn.Module, call: str) -> tuple[nn.Module, Ranks]:
 
 def agree_on_weights(ranks: Ranks, call: str) -> None:
     """All ranks are in `call`, and their shards are up to date and belong together."""
-    assignment.catch_up(ranks)
+    assignment.reconcile(ranks)
     history.agree(ranks, call)
 
 
@@ -57,7 +57,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 @contextmanager
 def gathered(model: nn.Module) -> Iterator[nn.Module]:
-    """The plain model with whole weights, for any rank to use alone. Every rank must enter.
+    """The plain model with whole weights and rank 0's buffers, for any rank to use alone. All must enter.
 
     On leaving, the ranks wait for each other however long that takes, and all keep rank 0's changes to the weights.
     """
@@ -66,6 +66,7 @@ def gathered(model: nn.Module) -> Iterator[nn.Module]:
     stored, buffers = list(module.parameters()), list(module.buffers())
     with torch.inference_mode(False):
         plain = [nn.Parameter(whole(p), p.requires_grad) if isinstance(p, SplitTensor) else p for p in stored]
+    _share_buffers(buffers, ranks)
     _swap(module, stored, plain)
     _gathered.append(module)
     try:
@@ -84,9 +85,13 @@ def gathered(model: nn.Module) -> Iterator[nn.Module]:
         # Writes through `.data` leave no trace, so every weight is sent, changed or not.
         for parameter, full in zip(stored, plain, strict=True):
             local(parameter).data.copy_(shard_of(parameter, from_rank_0(full, ranks)))
-        for buffer in buffers:
-            if 0 not in buffer.stride():
-                buffer.data.copy_(from_rank_0(buffer, ranks))
+    _share_buffers(buffers, ranks)
+
+
+def _share_buffers(buffers: list[Tensor], ranks: Ranks) -> None:
+    for buffer in buffers:
+        if 0 not in buffer.stride():
+            buffer.data.copy_(from_rank_0(buffer.data, ranks))
 
 
 def _swap(module: nn.Module, olds: list[nn.Parameter], news: list[nn.Parameter]) -> None:

@@ -74,7 +74,7 @@ def test_a_rank_lost_during_a_replay_ends_its_peer(tmp_path, fate):
         print(f"rank 0 ended after {time.monotonic() - start:.1f} s")
     errors = (tmp_path / "errors-0").read_text()
     assert status == 1 and "rank 1 died" in errors, errors
-    assert fate == signal.SIGKILL or f"did not finish within {TIMEOUT_SECONDS} s" in errors, errors
+    assert fate == signal.SIGKILL or f"timeout of {TIMEOUT_SECONDS} s" in errors, errors
 
 
 def one_rank_acts_alone(act):

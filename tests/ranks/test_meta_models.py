@@ -209,6 +209,35 @@ def edits_afterwards():
         Stored(module)
 
 
+class Recipe:
+    def apply_to(self, module):
+        module.apply(by_data)
+
+
+def edits_by_a_callback(callbacks, run):
+    with torch.device("meta"):
+        module = nn.Sequential(nn.Linear(8, 8))
+    run(callbacks, module)
+    with pytest.raises(LayerwiseError, match=r"code that built the model writes through `\.data`"):
+        Stored(module)
+
+
+def edits_by_callbacks():
+    edits_by_a_callback({"init": [by_data]}, lambda callbacks, module: module.apply(callbacks["init"][0]))
+    edits_by_a_callback(Recipe(), lambda recipe, module: recipe.apply_to(module))
+
+
+def leaves_a_callback_unused():
+    with torch.device("meta"):
+        module, unused = nn.Linear(8, 8), Recipe()
+    assert unused and Stored(module)
+
+
+def test_a_write_that_only_a_callback_makes_is_refused(ranks):
+    ranks(1).run(edits_by_callbacks)
+    ranks(1).run(leaves_a_callback_unused)
+
+
 def test_what_constructors_do(ranks):
     for function in (constructors, ties_and_copies, edits_afterwards):
         ranks(2).run(function)

@@ -317,7 +317,9 @@ def assigns_data_like_plain():
         flat = torch.arange(700.0)
         nn.utils.vector_to_parameters(flat, [each[5].weight, each[5].bias])
         flat.neg_()
-        seen.append([row, average, blend, teacher.data])
+        full_state_dict(model)
+        train(each[5], torch.optim.SGD(each[5].parameters(), 0.1), [0])
+        seen.append([row, average, blend, teacher.data, flat.clone()])
         assert type(teacher.data) is torch.Tensor
     full_state_dict(model)
     assert_same([*seen[0], *model.parameters()], [*seen[1], *plain.parameters()])

@@ -52,7 +52,7 @@ def test_only_a_stuck_replay_ends_its_rank(doomed, tmp_path, monkeypatch, where)
     with pytest.raises(RankError, match="rank 0: the process died"):
         doomed(2).run(gets_stuck, tmp_path, where)
     errors = (tmp_path / "errors").read_text()
-    assert "did not finish within 0.2 s" in errors and "rank 1 died or stopped" in errors
+    assert "timeout of 0.2 s" in errors and "rank 1 died or stopped" in errors
 
 
 @pytest.mark.parametrize(

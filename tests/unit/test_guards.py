@@ -443,6 +443,21 @@ def test_the_default_dtype_and_an_attribute_of_a_tensor_count():
     torch.testing.assert_close(model(X), module(X))
 
 
+def test_modes_of_torch_count():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {})) * 2 if func is nn.functional.linear else func(*args, **(kwargs or {}))
+
+    module = scaling(lambda: 1 + torch.is_inference_mode_enabled())
+    model = wrap(module, X)
+    with torch.no_grad():
+        plain = model(X)
+        for mode, cause in ((torch.inference_mode(), "inference mode"), (Doubling(), "under Doubling")):
+            with pytest.warns(layerwise.FallbackWarning, match=cause), mode:
+                output = model(X)
+            torch.testing.assert_close(output, 2 * plain)
+
+
 def test_changes_to_arguments_reach_the_caller_and_keep_the_plan():
     def forward(m, batch, notes):
         hidden = m.layer(batch.pop("x"))

@@ -13,7 +13,7 @@ _LAST_WORDS_SECONDS = 5.0  # the store may be on the very rank that has stopped
 
 
 class Watchdog:
-    """Ends the process if its latest replay is still running after the timeout.
+    """Ends the process within the timeout, if its latest replay is still running shortly before that.
 
     A rank cannot run far ahead of a lost peer, since each forward starts with an agreement. So the latest replay
     stands for all, and the GPU is only asked once there has been none for that long.
@@ -25,11 +25,16 @@ class Watchdog:
         self._deadline: float | None = None  # None while no thread watches
         self._launching = False  # a launch blocks once the GPU's queue is full
 
+    @property
+    def _patience_seconds(self) -> float:
+        seconds = self._world.timeout.total_seconds()
+        return seconds - min(_LAST_WORDS_SECONDS, seconds / 4)
+
     def replay(self, graph: torch.cuda.CUDAGraph) -> None:
         with self._lock:
             if self._deadline is None:
                 threading.Thread(target=self._watch, name="layerwise watchdog", daemon=True).start()
-            self._deadline, self._launching = time.monotonic() + self._world.timeout.total_seconds(), True
+            self._deadline, self._launching = time.monotonic() + self._patience_seconds, True
         try:
             graph.replay()
             self._event.record()
@@ -60,8 +65,8 @@ class Watchdog:
     def _explain(self) -> None:
         world = self._world
         print(
-            f"layerwise: rank {world.rank} exits, since a CUDA graph with collectives did not finish within "
-            f"{world.timeout.total_seconds():g} s (LAYERWISE_TIMEOUT sets this).",
+            f"layerwise: rank {world.rank} exits, since a CUDA graph with collectives has not finished, and the "
+            f"timeout of {world.timeout.total_seconds():g} s is running out (LAYERWISE_TIMEOUT sets it).",
             file=sys.stderr,
             flush=True,
         )

@@ -15,7 +15,6 @@ from layerwise.errors import CaptureError, LayerwiseError
 from layerwise.graph.capture import Upcoming, capture
 from layerwise.graph.capture.fingerprint import fingerprint
 from layerwise.graph.capture.guards.places import Guards
-from layerwise.graph.capture.guards.structure import ambient
 from layerwise.graph.ir import Graph
 from layerwise.graph.trees import first_places
 from layerwise.program.tasks import Program
@@ -67,10 +66,10 @@ class Programs:
         self.waiting: OrderedDict[Hashable, Entry] = OrderedDict()
         self.calls = self.builds = self.optimised = 0
 
-    def entry(self, skeleton: Hashable, tensors: list[Tensor], apart: frozenset[str]) -> Entry:
+    def entry(self, skeleton: Hashable, tensors: list[Tensor], ambient: Hashable, apart: frozenset[str]) -> Entry:
         grad = torch.is_grad_enabled()
         forms = tuple((type(t), t.shape, t.dtype, t.requires_grad and grad, *vars(t)) for t in tensors)
-        shared = skeleton, first_places(tensors), forms, ambient(self.job.ranks.device), tuple(sorted(apart))
+        shared = skeleton, first_places(tensors), forms, ambient, tuple(sorted(apart))
         call = shared, tuple(t.stride() for t in tensors)
         self.calls += 1
         for index in reversed(range(len(self.captured))):

@@ -16,6 +16,7 @@ from layerwise import _torch
 from layerwise.errors import CaptureError, FallbackWarning, LayerwiseError
 from layerwise.graph import trees
 from layerwise.graph.capture.edits import Edited, apply_edits
+from layerwise.graph.capture.guards.structure import ambient
 from layerwise.plan import Plan
 from layerwise.runtime.graphs import Pool
 from layerwise.runtime.lanes import Links
@@ -93,8 +94,9 @@ class Router:
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], sync: bool) -> Any:
         many, own_arguments = self.ranks.world.size > 1, (args, kwargs)
         tensors: list[Tensor] = []
-        skeleton, refusal = None, self.plan.fallback
+        skeleton, modes, refusal = None, None, self.plan.fallback
         try:
+            modes = ambient(self.ranks.device)
             skeleton = trees.flatten((tuple(args), dict(kwargs)), tensors)
             if any(t.device != self.ranks.device or type(t) is SplitTensor for t in tensors) and not refusal:
                 here = {id(t): t.full_tensor() if type(t) is SplitTensor else t.to(self.ranks.device) for t in tensors}
@@ -104,9 +106,9 @@ class Router:
             refusal = refusal or str(error)
         if many and self.is_data_parallel and not torch.is_grad_enabled() and not self.module.training:
             return self._evaluate_alone(args, kwargs)
-        assignment.catch_up(self.ranks)
+        assignment.reconcile(self.ranks)
         apart = self.buffers.apart(self.module) if self.crosses and not self.buffers.due else frozenset()
-        entry = None if refusal else self.programs.entry(skeleton, tensors, apart)
+        entry = None if refusal else self.programs.entry(skeleton, tensors, modes, apart)
         state = state_of(self.ranks.device)
         drawing = (
             state,

@@ -1,19 +1,33 @@
-"""`tensor.data = value`, where one of the two is split and the other plain."""
+"""`tensor.data = value`, where one of the two is split and the other plain.
+
+A split tensor cannot share a plain one's memory, as `vector_to_parameters` means it to. So for as long as the loop
+holds that memory, each takes what was written to the other: after an optimizer's step, and before any call that the
+ranks make together.
+"""
 
 import functools
 import weakref
+from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from layerwise import _torch
 from layerwise.runtime.ranks import Ranks
+from layerwise.runtime.shards import Sharding
 
-# By the id of a shard: it, the part of a plain tensor that it was assigned, and that part as it was last seen.
-Sources = dict[int, tuple["weakref.ref[Any]", Tensor, Tensor]]
-_sources: "weakref.WeakKeyDictionary[Ranks, Sources]" = weakref.WeakKeyDictionary()
+
+class Twins(NamedTuple):
+    shard: "weakref.ref[Tensor]"
+    sharding: Sharding
+    plain: Tensor
+    seen: Tensor  # this rank's part, when the two were last alike
+
+
+_twins: "weakref.WeakKeyDictionary[Ranks, list[Twins]]" = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -24,25 +38,45 @@ def let_plain_tensors_take(kind: type, whole: Callable[[Tensor], Tensor]) -> Non
     def set_data(tensor: Tensor, value: Tensor) -> None:
         stock.__set__(tensor, whole(value.detach()) if isinstance(value, kind) else value)
 
+    def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        stepped = (p for group in optimizer.param_groups for p in group["params"] if isinstance(p, kind))
+        for ranks in dict.fromkeys(p.sharding.ranks for p in stepped) if _twins else ():  # type: ignore[attr-defined]
+            reconcile(ranks)
+
     Tensor.data = property(stock.__get__, set_data)  # type: ignore[assignment]
+    register_optimizer_step_post_hook(after_step)
 
 
-def follow(ranks: Ranks, shard: Tensor, source: Tensor) -> None:
-    """`shard` is a copy of `source`, but was meant to share its memory."""
-    _sources.setdefault(ranks, {})[id(shard)] = weakref.ref(shard), source, source.clone()
+def pair(shard: Tensor, sharding: Sharding, plain: Tensor) -> None:
+    """`shard` is a copy of this rank's part of `plain`."""
+    _twins.setdefault(sharding.ranks, []).append(Twins(weakref.ref(shard), sharding, plain.detach(), shard.clone()))
 
 
-def catch_up(ranks: Ranks) -> None:
-    """Gives the shards what has been written to their sources, and forgets those that nobody else holds."""
-    if not (sources := _sources.get(ranks)):
+@torch.inference_mode()
+def reconcile(ranks: Ranks) -> None:
+    """Collective, while there are any twins."""
+    if not (twins := _twins.get(ranks)):
         return
-    ours: dict[int, int] = {}
-    for _, source, _ in sources.values():
-        ours[_torch.storage_key(source)] = ours.get(_torch.storage_key(source), 0) + 1
-    for key, (reference, source, seen) in list(sources.items()):
-        if (shard := reference()) is not None and not torch.allclose(source, seen, 0, 0, equal_nan=True):
-            shard.copy_(seen.copy_(source))
-        (users,) = _torch.storage_users([source.untyped_storage()])  # the storage's Python object is one
-        if shard is None or users <= ours[_torch.storage_key(source)] + 1:
-            ours[_torch.storage_key(source)] -= 1
-            del sources[key]
+    ours = Counter(_torch.storage_key(each.plain) for each in twins)
+    shards, mine = [each.shard() for each in twins], []
+    for (_, sharding, plain, seen), shard in zip(twins, shards, strict=True):
+        (users,) = _torch.storage_users([plain.untyped_storage()])  # the storage's Python object is one
+        changed = shard is not None and not is_same(shard, seen)
+        if shard is not None and not is_same(part := sharding.take(plain), seen):
+            shard.add_(part - seen) if changed and not is_same(shard, part) else shard.copy_(part)
+        mine.append((shard is not None, users > ours[_torch.storage_key(plain)] + 1, changed))
+    rows, kept = ranks.world.exchange("a write to a tensor that was assigned to a parameter's `data`", mine), []
+    for each, shard, *states in zip(twins, shards, *rows, strict=False):
+        in_use, held, written = zip(*states, strict=True)
+        if shard is not None and all(in_use) and any(held):
+            kept.append(each)
+            each.seen.copy_(shard)
+            if any(written) and not _torch.overlaps_itself(each.plain):
+                each.plain.copy_(each.sharding.gather(shard))
+    twins[:] = kept
+    if not kept:
+        del _twins[ranks]
+
+
+def is_same(one: Tensor, other: Tensor) -> bool:
+    return torch.allclose(one, other, 0, 0, equal_nan=True)

@@ -4,21 +4,28 @@ A write through `.data` raises no version, and some of torch's initialisers retu
 """
 
 import dis
+import functools
+import gc
 import inspect
+import sys
 import sysconfig
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, cast
 
 from torch import Tensor, nn
 
+from layerwise.graph.capture.guards.origins import is_users
 from layerwise.runtime.weights.initialisers import METHODS, method, walks_itself
 
 TRUSTED = ("torch", "transformers", "layerwise")  # their constructors leave all values to their initialiser methods
 SKIP_META = {"trunc_normal_", "trunc_normal_tf_", "orthogonal_", "dirac_", "sparse_"}
 KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_"}
+HOLDERS = (list, tuple, set, dict, functools.partial, MethodType, SimpleNamespace, staticmethod, classmethod)
+OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+MOST_OBJECTS = 100_000
 LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
@@ -37,6 +44,7 @@ def in_constructor(part: nn.Module, tensor_names: Collection[str]) -> Findings:
     scan = _Scan(tensor_names, part)
     for kind in type(part).__mro__:
         scan.function(vars(kind).get("__init__"))
+    scan.held_by([value for name, value in vars(part).items() if name not in OF_EVERY_MODULE])
     return scan.found
 
 
@@ -58,6 +66,9 @@ class _Scan:
     def __init__(self, tensor_names: Collection[str], part: nn.Module | None) -> None:
         self.tensor_names, self.part = tensor_names, part
         self.found, self.seen = Findings(), set[CodeType]()
+        self.met: dict[int, object] = {}
+        self.named = {"__init__", "__call__"}  # a helper's other methods count only once some code names them
+        self.unnamed: dict[str, list[object]] = {}
 
     def follows(self, scope: Mapping[str, Any], code: CodeType) -> bool:
         trusted = str(scope.get("__name__")).partition(".")[0] in TRUSTED
@@ -73,11 +84,31 @@ class _Scan:
             cells = zip(inner.__code__.co_freevars, inner.__closure__ or (), strict=True)
             self.code(inner.__code__, {**inner.__globals__, **dict(_filled(cells))})
 
+    def held_by(self, items: list[object]) -> None:
+        """The user's functions in containers, partials and helper objects, which may have run as callbacks."""
+        while items and len(self.met) < MOST_OBJECTS:
+            item = items.pop()
+            kind = type(item)
+            if id(item) in self.met or issubclass(kind, (Tensor, nn.Module, ModuleType, str, int, float, type(None))):
+                continue
+            self.met[id(item)] = item
+            if kind is FunctionType:
+                self.function(item if is_users(cast(FunctionType, item).__code__.co_filename) else None)
+            elif issubclass(kind, type):
+                for name, member in () if issubclass(cast(type, item), nn.Module) else vars(item).items():
+                    (items if name in self.named else self.unnamed.setdefault(name, [])).append(member)
+            elif issubclass(kind, HOLDERS) or is_users(
+                getattr(sys.modules.get(kind.__module__), "__file__", "") or "<frozen "
+            ):
+                items += gc.get_referents(item)
+
     def code(self, code: CodeType, scope: Mapping[str, Any], end: int | None = None) -> None:
         self.seen.add(code)
         steps = [
             s for s in dis.get_instructions(code) if s.opname != "EXTENDED_ARG" and (end is None or s.offset < end)
         ]
+        self.named.update(names := set(map(_name, steps)))
+        self.held_by([member for name in names for member in self.unnamed.pop(name, ())])
         writes = {_line(s) for s in steps if s.opname == "STORE_SUBSCR" or (_loads(s) and _is_write(_name(s)))}
         for before, step, after in zip(steps[-1:] + steps[:-1], steps, steps[1:] + steps[:1], strict=True):
             name, where = _name(step), f"({Path(code.co_filename).name}, line {_line(step)})"
@@ -105,6 +136,7 @@ class _Scan:
                 self.function(vars(owner).get(name))
             elif _loads(step) and not is_attribute:
                 self.function(scope.get(name))
+                self.held_by([scope.get(name)])
 
     def _note(self, what: str, traceless: bool) -> None:
         self.found.write = self.found.write or what

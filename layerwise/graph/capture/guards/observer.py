@@ -31,7 +31,7 @@ IN_THE_CALLS_KEY = ("grad", "autocast", "inference")
 
 class Observer:
     def __init__(self, reach: Reach) -> None:
-        self.reach = reach
+        self.reach, self._in_inference_mode = reach, torch.is_inference_mode_enabled()
         self.impurities: list[str] = []  # what the call did that a later one need not repeat, if it only filled a cache
         self._frames: dict[FrameType, Names] = {}  # those being read, with the attributes that each names loosely
         self._housekeeping: FrameType | None = None
@@ -181,6 +181,9 @@ class Observer:
             self.impurities.append(
                 f"it calls `{function.__qualname__}`{place_of(frame)}, whose result cannot be guarded"
             )
+        elif function is torch.is_inference_mode_enabled:  # capture has left that mode
+            self.reach.measure(Tensor, "inference mode", function)
+            self.impurities += ["it asks whether inference mode is on"] * self._in_inference_mode
         elif (
             home == "torch"
             and name.startswith(("get_", "_get_"))

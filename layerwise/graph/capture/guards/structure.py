@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.module_tracker import ModuleTracker
 
 from layerwise import _torch
+from layerwise.errors import CaptureError
 from layerwise.graph.capture.guards.reach import Reach
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -38,7 +39,15 @@ def ambient(device: torch.device) -> tuple[object, ...]:
     autocast = (torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", device.type))
     hooks = _torch.saved_tensor_hooks()
     precision = _torch.kernel_settings() if device.type == "cuda" else ()
-    return torch.is_grad_enabled(), *autocast, torch.get_default_dtype(), hooks and hooks[0].__module__, precision
+    defaults = torch.get_default_dtype(), tuple(map(default_device_of, _torch.function_modes()))
+    return torch.is_grad_enabled(), *autocast, defaults, hooks and hooks[0].__module__, precision
+
+
+def default_device_of(mode: object) -> str:
+    """That is all which a mode may set, since a program's operators do not pass through it."""
+    if not isinstance(mode, _torch.DeviceContext):
+        raise CaptureError(f"it runs under {type(mode).__name__}, which must see every operator")
+    return mode.device.type
 
 
 def note_tensors(model: nn.Module, reach: Reach) -> None:

@@ -23,6 +23,7 @@ MOST_NEW_OBJECTS = 10_000  # in a change that may last
 class Watch:
     def __init__(self, model: nn.Module, running: Callable[[], str] = str) -> None:
         self.model, self.reach = model, Reach(running)
+        self._observer = Observer(self.reach)
         self.unsettled: str | None = None  # why a second run might differ from this one
         self.changes: list[tuple[Place, Any, Any]] | None = []  # from what to what; None if they must not last
         self._places: list[Place] = []
@@ -32,7 +33,7 @@ class Watch:
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
         """Around the call, with the stand-ins in place. It leaves all Python state as it found it."""
-        observer = Observer(self.reach)
+        observer = self._observer
         structure.note_modules(self.model, self.reach)
         with contextlib.ExitStack() as stack:
             stack.callback(observer.remove_stand_ins)
@@ -63,7 +64,7 @@ class Watch:
         for place in reach.places.values():
             place.first = None
         self._caches = [(reach.name_of(function), function) for function in reach.caches.values()]
-        del self.reach
+        del self.reach, self._observer
 
     def guards(self) -> Guards:
         """Of the state as it is now."""
