@@ -19,8 +19,8 @@ from torch import nn
 from torch.nn import functional
 
 import layerwise
-from layerwise.launch.datasets import Data, open_data
-from layerwise.runtime.ranks import join
+from layerwise.launch.training.datasets import Data, open_data
+from layerwise.runtime.ranks.groups import join
 
 RESULTS = Path(__file__).parent / "results"
 METHODS = ("ddp", "auto", "owt", "random")

@@ -12,7 +12,8 @@ import torch
 from matplotlib.figure import Figure
 from studies import BATCH, COLOURS, MODELS, gain, images_per_second, markdown, plan_for, save, splits
 
-from layerwise import Plan, plan_text
+from layerwise import Plan
+from layerwise.plan import text as plan_text
 
 SCALING = ("h100:1", "h100:8", "h100:8x8", "h100:128x8")
 OTHERS = ("a100:8x8", "l40s:8", "workstation:2x4")

@@ -17,11 +17,11 @@ import numpy as np
 import pandas as pd
 
 from layerwise.cost_model import cluster as model
-from layerwise.cost_model.calibrate import calibrate
 from layerwise.cost_model.cluster import Cluster
-from layerwise.cost_model.cluster_file import load_cluster, toml_lines
-from layerwise.cost_model.collectives import Curve, parse_kind
-from layerwise.cost_model.nccl_tests import Run, read_runs
+from layerwise.cost_model.cluster.calibrate import calibrate
+from layerwise.cost_model.cluster.collectives import Curve, parse_kind
+from layerwise.cost_model.cluster.file import load_cluster, toml_lines
+from layerwise.cost_model.cluster.nccl_tests import Run, read_runs
 
 HERE = Path(__file__).parent
 KNOTS_BYTES = 2.0 ** np.array([10, 15, 19, 22, 25, 29])
@@ -93,7 +93,9 @@ def write_presets(folder: Path) -> None:
         "curves": [fit(run, 2.0 ** np.array([25, 27, 32])).to_dict() for run in network],
     }
     header = "# Written by experiments/collective_fit.py. docs/clusters.md credits the data behind these fits."
-    (HERE.parent / "cost_model" / "fitted_curves.toml").write_text("\n".join([header, *toml_lines(links), ""]))
+    (HERE.parent / "cost_model" / "cluster" / "fitted_curves.toml").write_text(
+        "\n".join([header, *toml_lines(links), ""])
+    )
 
 
 def errors(cluster: Cluster, runs: list[Run]) -> np.ndarray:
@@ -177,7 +179,9 @@ def markdown(rows: Iterator[tuple[str, str, np.ndarray]]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--write-presets", action="store_true", help="refit cost_model/fitted_curves.toml first")
+    parser.add_argument(
+        "--write-presets", action="store_true", help="refit cost_model/cluster/fitted_curves.toml first"
+    )
     args = parser.parse_args()
     if not list(args.folder.glob("aiconfigurator_*.csv")):
         parser.error(f"{args.folder} does not hold the data files")

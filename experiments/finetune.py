@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import layerwise
-from layerwise.runtime.ranks import join
+from layerwise.runtime.ranks.groups import join
 
 RESULTS = Path(__file__).parent / "results"
 NAME = "distilbert/distilgpt2"

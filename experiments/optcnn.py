@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from studies import BATCH, COLOURS, HERE, gain, images_per_second, markdown, plan_for, save, splits, totals
 
 from layerwise import Plan
-from layerwise.cost_model.cluster_file import load_cluster
+from layerwise.cost_model.cluster.file import load_cluster
 
 
 class Published(NamedTuple):

@@ -22,12 +22,12 @@ from studies import RESULTS, markdown
 from torch import nn
 
 import layerwise
-from layerwise.cost_model.cluster_file import load_cluster
+from layerwise.cost_model.cluster.file import load_cluster
 from layerwise.graph.capture import capture
-from layerwise.search.capped import solve_capped
 from layerwise.search.options import Options
 from layerwise.search.planner import EXPOSED, Planner
-from layerwise.search.tables import Weights
+from layerwise.search.splits.capped import solve_capped
+from layerwise.search.splits.tables import Weights
 
 EVERY_SPLIT = 10_000  # more candidates than any layer here has
 

@@ -10,7 +10,7 @@ from model_zoo import UNet
 from torch.profiler import ProfilerActivity, profile
 
 import layerwise
-from layerwise.runtime.parameters import local
+from layerwise.runtime.split.tensor import local
 
 WIDTHS, PIXELS = (32, 64, 128, 256), 768
 

@@ -9,7 +9,7 @@ import torchvision
 from matplotlib.figure import Figure
 
 import layerwise
-from layerwise import plan_text
+from layerwise.plan import text as plan_text
 
 HERE = Path(__file__).parent
 RESULTS = HERE / "results"

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from layerwise.cost_model.cluster import Cluster
-from layerwise.cost_model.cluster_file import load_cluster
-from layerwise.cost_model.measure_cluster import measure_cluster
+from layerwise.cost_model.cluster.file import load_cluster
+from layerwise.cost_model.measure.cluster import measure_cluster
 from layerwise.errors import CaptureError, FallbackWarning, LayerwiseError
 from layerwise.graph import trees
 from layerwise.graph.capture import capture
@@ -26,13 +26,13 @@ from layerwise.runtime.module import fallback
 from layerwise.runtime.module.parallel import ParallelModule
 from layerwise.runtime.module.router import Setup
 from layerwise.runtime.optimizers import optimizer_kind, repoint
-from layerwise.runtime.parameters import distribute
-from layerwise.runtime.ranks import Ranks, join, world
+from layerwise.runtime.ranks.groups import Ranks, join, world
+from layerwise.runtime.weights.distribute import distribute
 from layerwise.search.builder import ProgramBuilder, for_optimizer
 from layerwise.search.explain import write_plan
 from layerwise.search.options import Options
 from layerwise.search.planner import Planner
-from layerwise.search.strategies import BASELINES
+from layerwise.search.splits.strategies import BASELINES
 
 ClusterSpec = str | os.PathLike[str] | Cluster
 WITH_A_PLAN = {"optimizer", "fuse", "streams"}  # options that a finished plan leaves open

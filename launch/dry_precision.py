@@ -11,7 +11,7 @@ from types import FrameType
 import torch
 
 from layerwise import _torch
-from layerwise.graph.gpu_autocast import cuda_rules_on_cpu
+from layerwise.graph.capture.gpu_autocast import cuda_rules_on_cpu
 
 HALVES = (torch.float16, torch.bfloat16)
 

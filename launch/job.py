@@ -10,11 +10,11 @@ from rich.console import Console
 from torch import nn
 
 from layerwise.errors import LayerwiseError
-from layerwise.launch import zoo
 from layerwise.launch.api import parallelize
-from layerwise.launch.sources import Call
+from layerwise.launch.models import zoo
+from layerwise.launch.models.sources import Call
 from layerwise.runtime.module.parallel import ParallelModule
-from layerwise.runtime.ranks import world
+from layerwise.runtime.ranks.groups import world
 
 
 def console() -> Console:

@@ -5,9 +5,9 @@ from layerwise.graph.check import check_rule
 from layerwise.graph.factors import Rule, Span, rule
 from layerwise.launch.api import find_plan, parallelize
 from layerwise.plan import Plan
-from layerwise.runtime import restarts as _restarts
 from layerwise.runtime.checkpoint import load, save
-from layerwise.runtime.state import full_state_dict, gathered
+from layerwise.runtime.ranks import restarts as _restarts
+from layerwise.runtime.split.whole import full_state_dict, gathered
 
 __all__ = [
     "FallbackWarning", "LayerwiseError", "Plan", "Rule", "Span", "check_rule", "find_plan", "full_state_dict",

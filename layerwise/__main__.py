@@ -1,6 +1,6 @@
 """`python -m layerwise`, which is how torchrun starts it."""
 
-from layerwise.launch.cli import main
+from layerwise.launch.commands.cli import main
 
 if __name__ == "__main__":
     main()

@@ -360,7 +360,7 @@ def cuda_sleep(cycles: int) -> None:
 copy_all = torch._foreach_copy_
 norms = torch._foreach_norm
 add_to_all = torch._foreach_add_
-no_function_modes: Callable[[], list[Any]] = torch._C.DisableTorchFunction
+no_function_modes = torch._C.DisableTorchFunction
 PoolHandle = torch.cuda._POOL_HANDLE
 
 

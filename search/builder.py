@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from layerwise.cost_model.cluster import Cluster
-from layerwise.cost_model.simulator import LIBRARY_BYTES, Simulator
+from layerwise.cost_model.simulate.simulator import LIBRARY_BYTES, Simulator
 from layerwise.errors import FallbackWarning, LayerwiseError
 from layerwise.graph.ir import Graph
 from layerwise.graph.splits import resolve
@@ -16,8 +16,8 @@ from layerwise.mesh import chunks
 from layerwise.plan import Plan
 from layerwise.program.build import build
 from layerwise.program.tasks import Program
-from layerwise.runtime.streams import Rates
-from layerwise.search.budget import Budget, Fitted, Fitter
+from layerwise.runtime.cuda.streams import Rates
+from layerwise.search.memory.budget import Budget, Fitted, Fitter
 from layerwise.search.planner import ALLOCATOR_SHARE, simulator_for
 from layerwise.units import format_bytes
 

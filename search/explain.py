@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from layerwise.cost_model.compute import kind_of, work_of
-from layerwise.cost_model.links import Floats
-from layerwise.cost_model.simulator import Forecast
+from layerwise.cost_model.simulate.compute import kind_of, work_of
+from layerwise.cost_model.simulate.links import Floats
+from layerwise.cost_model.simulate.simulator import Forecast
 from layerwise.graph.ir import Layer
 from layerwise.graph.local import Split
 from layerwise.graph.splits import degrees, to_labels
 from layerwise.plan import Plan
-from layerwise.plan_text import compute_seconds
+from layerwise.plan.text import compute_seconds
 from layerwise.program.saved import Origins
 from layerwise.program.tasks import Collective, Compute, Forward
 from layerwise.search.planner import EXPOSED, Candidate, Planner
-from layerwise.search.tables import Weights
+from layerwise.search.splits.tables import Weights
 
 MOST_EVENTS = 20_000
 MOST_MEMORY_POINTS = 2000

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from layerwise.cost_model.simulator import OPTIMIZERS
+from layerwise.cost_model.simulate.simulator import OPTIMIZERS
 from layerwise.errors import LayerwiseError
 from layerwise.host_memory import usable_bytes
-from layerwise.search import strategies
-from layerwise.search.candidates import MOST_SPLITS
-from layerwise.search.fates import POLICIES
+from layerwise.search.memory.fates import POLICIES
+from layerwise.search.splits import strategies
+from layerwise.search.splits.candidates import MOST_SPLITS
 from layerwise.units import parse_bytes
 
 MOST_STREAMS = 16

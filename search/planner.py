@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from layerwise.cost_model.cluster import Cluster
-from layerwise.cost_model.compute import ComputeModel
-from layerwise.cost_model.links import Links
-from layerwise.cost_model.profiler import Profiler, Track
-from layerwise.cost_model.simulator import Simulator
-from layerwise.cost_model.timing import Timing
+from layerwise.cost_model.measure.profiler import Profiler, Track
+from layerwise.cost_model.simulate.compute import ComputeModel
+from layerwise.cost_model.simulate.links import Links
+from layerwise.cost_model.simulate.simulator import Simulator
+from layerwise.cost_model.simulate.timing import Timing
 from layerwise.errors import LayerwiseError
 from layerwise.garbage import without_collection
 from layerwise.graph.ir import Autograd, Graph
@@ -20,14 +20,14 @@ from layerwise.mesh import Mesh
 from layerwise.program.build import Choices, build, place
 from layerwise.program.fragments import can_fragment
 from layerwise.program.tasks import Compute, Program
-from layerwise.runtime.graphs import ROOM_FOR_STREAMS, STREAM_COUNTS, STREAMS_MEMORY, WORTHWHILE
-from layerwise.search import strategies
-from layerwise.search.budget import Budget, Fitted, Fitter, smallest_budget
-from layerwise.search.capped import solve_capped
+from layerwise.runtime.cuda.graphs import ROOM_FOR_STREAMS, STREAM_COUNTS, STREAMS_MEMORY, WORTHWHILE
+from layerwise.search.memory.budget import Budget, Fitted, Fitter, smallest_budget
 from layerwise.search.options import Options
-from layerwise.search.problem import Problem, Solution
-from layerwise.search.space import Picks, Space
-from layerwise.search.tables import Weights
+from layerwise.search.splits import strategies
+from layerwise.search.splits.capped import solve_capped
+from layerwise.search.splits.problem import Problem, Solution
+from layerwise.search.splits.space import Picks, Space
+from layerwise.search.splits.tables import Weights
 from layerwise.units import format_bytes, format_seconds
 
 EXPOSED = (1.0, 0.35, 0.05)  # shares of the parameters' transfers that are assumed not to hide behind compute

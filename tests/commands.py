@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from typer.testing import CliRunner
 
-from layerwise.launch.cli import app
+from layerwise.launch.commands.cli import app
 
 MODELS = """
 import torch

@@ -16,7 +16,7 @@ from layerwise.graph import check
 from layerwise.graph.capture import capture
 from layerwise.graph.local import Placed
 from layerwise.mesh import Mesh
-from layerwise.runtime.executor import fold_constants
+from layerwise.runtime.execute.executor import fold_constants
 
 PACKAGE = Path(_torch.__file__).parent
 LARGE = 10**6  # elements: such a sample runs only as given

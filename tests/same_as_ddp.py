@@ -9,7 +9,7 @@ from torch import nn
 
 import layerwise
 from layerwise.graph.trees import flatten
-from layerwise.runtime.parameters import whole
+from layerwise.runtime.split.tensor import whole
 
 buffers_by_replica = []
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import torchvision
 from torch import nn
 
-from layerwise.cost_model.cluster_file import load_cluster
+from layerwise.cost_model.cluster.file import load_cluster
 from layerwise.graph.capture import capture
 from layerwise.search.options import Options
 from layerwise.search.planner import Planner

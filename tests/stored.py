@@ -4,8 +4,9 @@ import torch
 from torch import nn
 
 from layerwise.mesh import Mesh
-from layerwise.runtime.parameters import distribute, shard_of, whole, wrap_like
-from layerwise.runtime.ranks import Ranks, world
+from layerwise.runtime.ranks.groups import Ranks, world
+from layerwise.runtime.split.tensor import shard_of, whole, wrap_like
+from layerwise.runtime.weights.distribute import distribute
 
 
 class Stored(nn.Module):

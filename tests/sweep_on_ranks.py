@@ -14,7 +14,7 @@ from torch import nn
 import layerwise
 from layerwise.errors import CaptureError
 from layerwise.graph.capture import capture
-from layerwise.runtime.parameters import whole
+from layerwise.runtime.split.tensor import whole
 
 
 def with_weights(sample):

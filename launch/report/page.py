@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
-from layerwise import plan_text
 from layerwise.cost_model.cluster import Cluster
 from layerwise.graph.factors import LABELS
 from layerwise.launch.report import charts
@@ -12,7 +11,8 @@ from layerwise.launch.report.tables import why_it_lost
 from layerwise.launch.report.trace import kind_of
 from layerwise.launch.report.what_if import WhatIf, cluster_of
 from layerwise.plan import Plan
-from layerwise.plan_text import Layer, Table, compute_seconds, printable, split_text
+from layerwise.plan import text as plan_text
+from layerwise.plan.text import Layer, Table, compute_seconds, printable, split_text
 from layerwise.units import format_bytes, format_rate, format_seconds
 
 if TYPE_CHECKING:

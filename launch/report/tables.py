@@ -5,11 +5,12 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from layerwise import plan_file, plan_text
 from layerwise.graph.factors import LABELS
 from layerwise.launch.report.what_if import WhatIf
 from layerwise.plan import Plan
-from layerwise.plan_text import Layer, printable, split_text
+from layerwise.plan import file as plan_file
+from layerwise.plan import text as plan_text
+from layerwise.plan.text import Layer, printable, split_text
 from layerwise.units import format_seconds
 
 if TYPE_CHECKING:

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from layerwise import plan_text
-from layerwise.cost_model.collectives import KINDS
+from layerwise.cost_model.cluster.collectives import KINDS
 from layerwise.plan import Plan
+from layerwise.plan import text as plan_text
 
 LANES = ("compute", "link", "to host", "from host")
 _KINDS = {"forward": "forward", "backward": "backward", "replay": "recompute", "offload": "host copy"}

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from layerwise.errors import LayerwiseError
-from layerwise.launch.image_files import is_clutter
 from layerwise.launch.training import pixels
-from layerwise.plan_text import counted
+from layerwise.launch.training.image_files import is_clutter
+from layerwise.plan.text import counted
 
 _TRAIN_WORDS = ("train", "training")
 _TEST_WORDS = ("val", "validation", "valid", "validate", "dev", "eval", "evaluation", "test", "testing")  # best first

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from layerwise.launch import zoo
+from layerwise.launch.models import zoo
 from layerwise.launch.training.pixels import read_image
 
 Shape = tuple[int, int, int]  # channels, height, width

@@ -9,8 +9,8 @@ import numpy as np
 
 from layerwise.errors import LayerwiseError
 from layerwise.files import reason
-from layerwise.launch import zoo
-from layerwise.launch.image_files import damaged
+from layerwise.launch.models import zoo
+from layerwise.launch.training.image_files import damaged
 
 # Pillow also knows formats that are no pictures, and EPS, for which it would run a program.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000", "TGA")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from layerwise.errors import LayerwiseError
 from layerwise.files import user_path
-from layerwise.launch import zoo
+from layerwise.launch.models import zoo
 from layerwise.launch.training.image_tree import some
 from layerwise.launch.training.images import Shape
 

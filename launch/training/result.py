@@ -11,9 +11,9 @@ import torch
 
 from layerwise.errors import LayerwiseError
 from layerwise.files import Content, File, keep_inputs, same_file, user_path, write_files
-from layerwise.launch.datasets import Data
+from layerwise.launch.training.datasets import Data
 from layerwise.launch.training.images import Shape
-from layerwise.runtime.checkpoint_folder import MANIFEST
+from layerwise.runtime.checkpoint.folder import MANIFEST
 
 
 def _targets(output: Path) -> list[Path]:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from layerwise import _torch
-from layerwise.graph import operators, strides
+from layerwise.graph import operators
 from layerwise.graph.factors import ONCE, REPLICA, Arguments, Operand, Range, Shard, Span, spans
 from layerwise.graph.ir import Layer, Value
+from layerwise.graph.kernels import strides
 from layerwise.graph.layout import Layout, cut
 from layerwise.mesh import Axes, Mesh, chunks
 

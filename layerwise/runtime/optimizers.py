@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from layerwise.errors import LayerwiseError
-from layerwise.runtime.split_tensor import SplitTensor, local, shard_of, whole, wrap_shard
+from layerwise.runtime.split.tensor import SplitTensor, local, shard_of, whole, wrap_shard
 
 OptimizerClass = TypeVar("OptimizerClass", bound=type[Optimizer])
 

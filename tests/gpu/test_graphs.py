@@ -21,7 +21,7 @@ from same_as_ddp import (
 from torch import nn
 
 import layerwise
-from layerwise.runtime.launcher import Launcher
+from layerwise.runtime.cuda.arenas import Launcher
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SHAPE = (5, 3, 14, 10)

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from same_as_ddp import assert_same_gradients, batch, ddp_backward, loss_of, small_cnn, wrap
 
-from layerwise.runtime.cuda.pinned import host_slab
-from layerwise.runtime.graphs import Graphed
+from layerwise.runtime.cuda.graphs import Graphed
+from layerwise.runtime.execute.pinned import host_slab
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -27,7 +27,7 @@ import datetime, os, signal, sys, threading, time
 import torch
 from torch import nn
 import layerwise
-from layerwise.runtime.ranks import world
+from layerwise.runtime.ranks.groups import world
 
 x = torch.randn(8, 16, device="cuda")
 module = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4)).cuda()

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from layerwise.cost_model.collectives import KINDS
-from layerwise.cost_model.measure_cluster import measure_cluster
+from layerwise.cost_model.cluster.collectives import KINDS
+from layerwise.cost_model.measure.cluster import measure_cluster
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

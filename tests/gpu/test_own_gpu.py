@@ -3,7 +3,7 @@
 import pytest
 import torch
 from beside_ddp import mine, network
-from ranks import test_loops_own as own
+from ranks.module import test_loops_own as own
 from same_as_ddp import assert_close, loss_of, rank, wrap
 
 import layerwise

@@ -7,8 +7,8 @@ import torch
 from commands import write_mnist, write_models
 from typer.testing import CliRunner
 
-from layerwise.launch.cli import app
-from layerwise.launch.trainer import Trainer
+from layerwise.launch.commands.cli import app
+from layerwise.launch.training.trainer import Trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -1,7 +1,7 @@
 """Many drawn models, each under a drawn plan, train as under DDP."""
 
 import pytest
-from ranks.test_drawn_models import train_drawn
+from ranks.plans.test_drawn_models import train_drawn
 
 from layerwise import _torch
 

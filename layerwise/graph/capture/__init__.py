@@ -28,9 +28,9 @@ from layerwise.graph.capture.guards.places import Guards
 from layerwise.graph.capture.guards.structure import hooked
 from layerwise.graph.capture.guards.watch import Watch
 from layerwise.graph.capture.recomputed import second_updates
+from layerwise.graph.capture.sharing import refuse_shared_memory
 from layerwise.graph.capture.tracer import Tracer
 from layerwise.graph.ir import Graph, Value, memory_order
-from layerwise.graph.sharing import refuse_shared_memory
 
 
 @dataclass

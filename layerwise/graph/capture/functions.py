@@ -15,7 +15,7 @@ from torch import Tensor
 
 from layerwise import _torch
 from layerwise.errors import CaptureError
-from layerwise.graph import rewrites
+from layerwise.graph.capture import rewrites
 from layerwise.graph.capture.guards.bytecode import reads
 from layerwise.graph.capture.guards.observer import StandIn
 from layerwise.graph.capture.guards.origins import is_users

@@ -17,11 +17,12 @@ from torch import Tensor
 
 from layerwise import _torch
 from layerwise.errors import CaptureError, LayerwiseError
-from layerwise.graph import grouped, operators, rewrites
-from layerwise.graph.capture import functions
+from layerwise.graph import operators
+from layerwise.graph.capture import functions, rewrites
 from layerwise.graph.capture.guards.observer import Unobserved
 from layerwise.graph.factors import Operand
 from layerwise.graph.ir import Layer, Value, memory_order, operator_name
+from layerwise.graph.kernels import grouped
 
 CHECKPOINT = inspect.unwrap(torch.utils.checkpoint.checkpoint).__code__
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from layerwise.graph import blocked_stem
 from layerwise.graph.factors import Arguments, Dims, Operand, Rule, Shard, Span, rule
+from layerwise.graph.kernels import blocked_stem
 from layerwise.graph.rules.common import SPATIAL, Shapes, aten, call_with, crop, holds_at_least, once, per_dim, present
 
 

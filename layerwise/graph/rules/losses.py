@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerwise.graph.compact_loss import Surprise
 from layerwise.graph.factors import Arguments, Rule, Shard, TwoPass, rule
+from layerwise.graph.kernels.compact_loss import Surprise
 from layerwise.graph.rules.common import (
     SPATIAL,
     Shapes,

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from layerwise.graph import grouped, operators
-from layerwise.graph.blocked_stem import LANES
+from layerwise.graph import operators
 from layerwise.graph.factors import Arguments, Range, Rule, Shard, rule
+from layerwise.graph.kernels import grouped
+from layerwise.graph.kernels.blocked_stem import LANES
 from layerwise.graph.rules.common import Shapes, aten, broadcast, call_with, each, leading, once, present
 
 LEAST_PADDED = 1024  # output channels

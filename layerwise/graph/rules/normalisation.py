@@ -9,8 +9,8 @@ from torch import Tensor
 
 from layerwise.graph import operators
 from layerwise.graph.factors import Arguments, Dims, Operand, Rule, Shard, Span, TwoPass, rule
+from layerwise.graph.kernels.strides import unambiguous
 from layerwise.graph.rules.common import SPATIAL, Shapes, aten, call_with, each, named, present, wide
-from layerwise.graph.strides import unambiguous
 
 
 def moments(x: Tensor, dims: Sequence[int]) -> Tensor:

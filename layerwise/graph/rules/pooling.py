@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from layerwise.graph import compact_pool
 from layerwise.graph.factors import Arguments, Rule, Shard, Span, rule
+from layerwise.graph.kernels import compact_pool
 from layerwise.graph.rules.common import SPATIAL, Shapes, aten, call_with, crop, holds_at_least, image_dims, per_dim
 
 

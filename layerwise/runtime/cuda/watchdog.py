@@ -7,7 +7,7 @@ import time
 
 import torch
 
-from layerwise.runtime.world import World
+from layerwise.runtime.ranks.agreement import World
 
 _LAST_WORDS_SECONDS = 5.0  # the store may be on the very rank that has stopped
 

@@ -23,10 +23,10 @@ from layerwise.graph.ir import Value
 from layerwise.mesh import Axes
 from layerwise.program.tasks import Collective, Program, Task
 from layerwise.program.transfers import BUCKET_BYTES
-from layerwise.runtime.executor import Executor
+from layerwise.runtime.execute.executor import Executor
 from layerwise.runtime.module.withheld import release, withhold
-from layerwise.runtime.ranks import Ranks
-from layerwise.runtime.split_tensor import GradientSplitter, SplitTensor, local, shard_of, whole, wrap_like
+from layerwise.runtime.ranks.groups import Ranks
+from layerwise.runtime.split.tensor import GradientSplitter, SplitTensor, local, shard_of, whole, wrap_like
 
 SPARSE, DENSE = 1, 2  # a gradient that is dense on any rank becomes so on all
 GRAD = operator.attrgetter("grad")

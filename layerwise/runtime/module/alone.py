@@ -19,7 +19,7 @@ from torch import Tensor
 
 from layerwise.errors import LayerwiseError
 from layerwise.runtime.module.buffers import Buffers, Packed, checksum, travels
-from layerwise.runtime.ranks import World
+from layerwise.runtime.ranks.agreement import World
 
 PATIENCE_SECONDS = 5.0
 POLL_SECONDS = 0.002

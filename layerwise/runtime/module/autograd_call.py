@@ -12,12 +12,12 @@ from layerwise import _torch
 from layerwise.errors import LayerwiseError
 from layerwise.graph.ir import Value
 from layerwise.graph.operators import tensors_in
+from layerwise.runtime.execute.bind import Call
 from layerwise.runtime.module import replay
 from layerwise.runtime.module.accumulation import has_hooks
 from layerwise.runtime.module.draws import from_state, generator_of
 from layerwise.runtime.module.runner import Runner
-from layerwise.runtime.split_tensor import whole, wrap_like
-from layerwise.runtime.steps import Call
+from layerwise.runtime.split.tensor import whole, wrap_like
 
 Seeds = Sequence[Tensor | None]
 

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from layerwise import _torch
-from layerwise.runtime.ranks import Ranks
-from layerwise.runtime.shards import as_bytes, from_rank_0
+from layerwise.runtime.ranks.groups import Ranks
+from layerwise.runtime.split.shards import as_bytes, from_rank_0
 
 LARGEST_PACKED_BYTES = 2**20  # a larger buffer travels alone, without a copy
 ALIGNMENT_BYTES = 16

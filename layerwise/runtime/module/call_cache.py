@@ -19,7 +19,7 @@ from layerwise.graph.ir import Graph
 from layerwise.graph.trees import first_places
 from layerwise.program.tasks import Program
 from layerwise.runtime.module.runner import Job, Runner
-from layerwise.runtime.split_tensor import SplitTensor
+from layerwise.runtime.split.tensor import SplitTensor
 
 Builder = Callable[[Graph, float | None], Program]  # a graph, and a peak to aim for other than the plan's
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from layerwise.runtime.ranks import Ranks
+from layerwise.runtime.ranks.groups import Ranks
 
 MOST_REMEMBERED = 4096
 

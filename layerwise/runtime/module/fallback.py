@@ -11,7 +11,7 @@ from layerwise.graph.analysis import leaves
 from layerwise.graph.capture import standing_in
 from layerwise.runtime.module.accumulation import Gradients
 from layerwise.runtime.module.draws import drawing_alike
-from layerwise.runtime.split_tensor import local, shard_of, whole
+from layerwise.runtime.split.tensor import local, shard_of, whole
 
 
 def message(cause: str) -> str:

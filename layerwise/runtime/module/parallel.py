@@ -15,8 +15,8 @@ from layerwise.errors import LayerwiseError
 from layerwise.plan import Plan
 from layerwise.runtime.module.router import Router, Setup
 from layerwise.runtime.module.runner import Runner
-from layerwise.runtime.ranks import Ranks
-from layerwise.runtime.state import is_gathered
+from layerwise.runtime.ranks.groups import Ranks
+from layerwise.runtime.split.whole import is_gathered
 
 WRAPPED_AGAIN = (
     "A parallel model takes DDP's place, so it cannot be wrapped in {} again. Give the plain model to whatever "

@@ -18,8 +18,8 @@ from layerwise.graph import trees
 from layerwise.graph.capture.edits import Edited, apply_edits
 from layerwise.graph.capture.guards.structure import ambient
 from layerwise.plan import Plan
-from layerwise.runtime.graphs import Pool
-from layerwise.runtime.lanes import Links
+from layerwise.runtime.cuda.graphs import Pool
+from layerwise.runtime.cuda.streams import Rates
 from layerwise.runtime.module import fallback, recording
 from layerwise.runtime.module.accumulation import Gradients, has_hooks
 from layerwise.runtime.module.alone import Noticeboard, new_name
@@ -28,10 +28,10 @@ from layerwise.runtime.module.buffers import Buffers, checksum
 from layerwise.runtime.module.call_cache import MOST_OPTIMISED, Builder, Entry, Programs, modes_of
 from layerwise.runtime.module.draws import Draws, Way, state_of
 from layerwise.runtime.module.runner import Job, Runner
-from layerwise.runtime.ranks import Ranks
+from layerwise.runtime.ranks.groups import Ranks
+from layerwise.runtime.ranks.lanes import Links
 from layerwise.runtime.split import assignment, history
-from layerwise.runtime.split_tensor import SplitTensor
-from layerwise.runtime.streams import Rates
+from layerwise.runtime.split.tensor import SplitTensor
 from layerwise.units import format_bytes
 
 CALLS_BEFORE_OPTIMISING = 16  # for any call but the planned one: a short last batch is not worth compiling

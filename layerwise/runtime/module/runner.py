@@ -12,18 +12,18 @@ from torch import Tensor, nn
 from layerwise.errors import first_line
 from layerwise.graph.ir import Value
 from layerwise.program.tasks import Program, Task
-from layerwise.runtime import fusion
-from layerwise.runtime.executor import Executor
-from layerwise.runtime.graphs import Graphed, Pool, addresses
-from layerwise.runtime.lanes import Links
+from layerwise.runtime.cuda.graphs import Graphed, Pool, addresses
+from layerwise.runtime.cuda.streams import Rates
+from layerwise.runtime.cuda.tape import NotReplayableError
+from layerwise.runtime.execute import fusion
+from layerwise.runtime.execute.bind import Call
+from layerwise.runtime.execute.executor import Executor
 from layerwise.runtime.module import replay
 from layerwise.runtime.module.accumulation import Gradients
 from layerwise.runtime.module.draws import own_random_numbers
-from layerwise.runtime.ranks import Ranks
-from layerwise.runtime.split_tensor import SplitTensor, local
-from layerwise.runtime.steps import Call
-from layerwise.runtime.streams import Rates
-from layerwise.runtime.tape import NotReplayableError
+from layerwise.runtime.ranks.groups import Ranks
+from layerwise.runtime.ranks.lanes import Links
+from layerwise.runtime.split.tensor import SplitTensor, local
 
 MOST_RECORDINGS = 8  # a loop that keeps moving the parameters is better off without graphs
 

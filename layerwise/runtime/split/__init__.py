@@ -1,1 +1,1 @@
-"""What keeps a tensor that is split over the ranks acting as one tensor."""
+"""A tensor that is split over the ranks, and acts as the whole would."""

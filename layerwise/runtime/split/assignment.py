@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from layerwise import _torch
-from layerwise.runtime.ranks import Ranks
-from layerwise.runtime.shards import Sharding
+from layerwise.runtime.ranks.groups import Ranks
+from layerwise.runtime.split.shards import Sharding
 
 
 class Twins(NamedTuple):

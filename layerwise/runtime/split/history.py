@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from layerwise.errors import LayerwiseError
-from layerwise.runtime.ranks import Ranks
+from layerwise.runtime.ranks.groups import Ranks
 
 SAMPLES = 4096  # of a tensor's elements, beside its norm
 MOST_SKETCHES = 2**16  # between two meetings

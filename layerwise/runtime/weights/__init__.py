@@ -1,1 +1,1 @@
-"""Where the weights of a model on the meta device come from."""
+"""Puts a model's weights on the ranks: from the model, from files, or from its initialisers."""

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from layerwise.errors import LayerwiseError
 from layerwise.host_memory import usable_bytes
-from layerwise.runtime.ranks import Ranks
-from layerwise.runtime.shards import from_rank_0
+from layerwise.runtime.ranks.groups import Ranks
+from layerwise.runtime.split.shards import from_rank_0
 from layerwise.runtime.weights.audit import Audit, audit
 from layerwise.runtime.weights.initialisers import (
     Place,

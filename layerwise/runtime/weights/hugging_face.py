@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from layerwise.errors import LayerwiseError
-from layerwise.runtime.shards import Box
+from layerwise.runtime.split.shards import Box
 from layerwise.runtime.weights.stored import Joins, Stored
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from layerwise.runtime.shards import Box
+from layerwise.runtime.split.shards import Box
 
 
 @dataclass(frozen=True)

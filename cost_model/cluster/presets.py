@@ -1,0 +1,164 @@
+"""Clusters by name, such as `h100:4x8`, with the source of each figure."""
+
+import math
+import re
+import tomllib
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import resources
+
+from layerwise.cost_model.cluster import Cluster, shape_name
+from layerwise.cost_model.cluster.collectives import MAX_RANKS, Curve, Link
+from layerwise.cost_model.cluster.device import Device
+from layerwise.cost_model.cluster.fields import Table
+from layerwise.errors import LayerwiseError
+
+_USABLE_SHARE = 0.98  # of the gigabytes in a GPU's name, the GiB that CUDA can allocate
+_SMALLER_MEMORY_GB_S = {("a100", 40): 1555, ("p100", 12): 549}  # NVIDIA's nominal rates, where they are lower too
+
+
+@dataclass(frozen=True)
+class Preset:
+    device: Device
+    node: Link
+    network: Link
+    slots: int = 8
+    cards: int | None = None
+    cpu_seconds_per_byte: float = 0.0
+    cpu_seconds_per_call: float = 0.0
+
+
+def _gpu(
+    name: str, gib: float, teraflops: tuple[float, ...], memory_gb_s: float, host_gb_s: float, kernel_us: float
+) -> Device:
+    """`gib` is what CUDA can allocate, and `teraflops` the dense rates in fp64, fp32, tf32, fp16 and bf16."""
+    fp64, fp32, tf32, fp16, bf16 = (rate * 1e12 for rate in teraflops)
+    rates = (fp64, fp32, tf32, fp16, bf16, memory_gb_s * 1e9, host_gb_s * 1e9)
+    source = "NVIDIA's nominal rates; host link and kernel time estimated"
+    return Device(name, "cuda", round(gib * 2**30), *rates, kernel_us * 1e-6, source)
+
+
+def _network(gigabits: int, fabric: str = "InfiniBand", hop_seconds: float = 5e-6) -> Link:
+    return Link(0.95 * gigabits * 1e9 / 8, hop_seconds, 2 * hop_seconds, f"95% of nominal {gigabits} Gbit/s {fabric}")
+
+
+def _nvlink(nominal_gb_s: int, hop_seconds: float, launch_seconds: float) -> Link:
+    # The fitted A100 and H100 curves reach 70% to 80% of their nominal rates.
+    source = f"75% of NVLink's nominal {nominal_gb_s} GB/s each way"
+    return Link(0.75e9 * nominal_gb_s, hop_seconds, launch_seconds, source)
+
+
+@cache
+def presets() -> dict[str, Preset]:
+    fits = tomllib.loads(
+        resources.files("layerwise.cost_model.cluster").joinpath("fitted_curves.toml").read_text("utf-8")
+    )
+
+    def fitted(name: str, link: Link) -> Link:
+        table = Table(fits[name], lambda keys: "fitted_curves.toml")
+        return link.with_curves(table.each("curves", Curve.read), table.text("source"), measured=False)
+
+    hopper = (67, 67, 494, 989, 989)
+    hopper_links = fitted("h100_node", _nvlink(450, 0.85e-6, 4.5e-6)), fitted("h100_network", _network(400))
+    ethernet = _network(10, "Ethernet", 50e-6)
+    core_source = "rounded from `layerwise profile` on one AMD EPYC core, with bf16 taken as fp32"
+    return {
+        "p100": Preset(
+            _gpu("Tesla P100 SXM2 16GB", 15.9, (5.3, 10.6, 10.6, 21.2, 10.6), 732, 12, 3),
+            _nvlink(80, 1.5e-6, 10e-6),
+            _network(100),
+        ),
+        "v100": Preset(
+            _gpu("Tesla V100 SXM2 32GB", 31.7, (7.8, 15.7, 15.7, 125, 15.7), 900, 12, 2.5),
+            _nvlink(150, 1.2e-6, 9e-6),
+            _network(100),
+        ),
+        "a100": Preset(
+            _gpu("A100 SXM 80GB", 79.1, (19.5, 19.5, 156, 312, 312), 2039, 24, 2),
+            fitted("a100_node", _nvlink(300, 1e-6, 8e-6)),
+            _network(200),
+        ),
+        "h100": Preset(_gpu("H100 SXM 80GB", 79.1, hopper, 3350, 45, 1.5), *hopper_links),
+        "h200": Preset(_gpu("H200 SXM 141GB", 139.7, hopper, 4800, 45, 1.5), *hopper_links),
+        "l40s": Preset(
+            _gpu("L40S 48GB", 44.4, (1.4, 91.6, 183, 362, 362), 864, 24, 1.5),
+            fitted("l40s_node", Link(20e9, 1.4e-6, 4e-6, "PCIe 4", shared=True)),
+            _network(200),
+        ),
+        "workstation": Preset(
+            _gpu("GeForce RTX 4090 24GB", 23.5, (1.3, 82.6, 82.6, 165, 165), 1008, 24, 1.5),
+            Link(8e9, 2e-6, 6e-6, "estimate for PCIe 4 through host memory", shared=True),
+            ethernet,
+            cards=1,
+        ),
+        "cpu": Preset(
+            Device("CPU core", "cpu", 8 * 2**30, 45e9, 90e9, 90e9, 12e9, 90e9, 30e9, 1.1e9, 3e-6, core_source),
+            Link(1.2e9, 50e-6, 50e-6, "rounded from `layerwise profile` with gloo on loopback"),
+            _network(10, "Ethernet", 150e-6),
+            slots=1024,
+            cards=1,
+            cpu_seconds_per_byte=7e-10,
+            cpu_seconds_per_call=8e-4,
+        ),
+    }
+
+
+def preset_cluster(spec: str) -> Cluster:
+    """`DEVICE:N` or `DEVICE:NODESxN`. More GPUs than one node holds fill whole nodes."""
+    match = re.fullmatch(r"\s*([^:\s]+)\s*:\s*(?:(\d{1,9})\s*[x×*]\s*)?(\d{1,9})\s*", spec.lower())
+    if not match:
+        raise LayerwiseError(
+            f"The cluster {spec!r:.80} is neither a file nor DEVICE:N or DEVICE:NODESxN, such as h100:8 or p100:4x4."
+        )
+    name, nodes, per_node = match[1], int(match[2] or 1), int(match[3])
+    if name not in presets():
+        raise LayerwiseError(f"Unknown device {name!r}. Choose from {', '.join(presets())}, or write a cluster file.")
+    if not 1 <= nodes * per_node <= MAX_RANKS:
+        raise LayerwiseError(f"The cluster {spec!r} must have 1 to {MAX_RANKS} ranks.")
+    preset = presets()[name]
+    if not match[2] and per_node > preset.slots:
+        if per_node % preset.slots:
+            raise LayerwiseError(f"{spec!r} does not fill nodes of {preset.slots}. Write it as {name}:NODESxN.")
+        nodes, per_node = per_node // preset.slots, preset.slots
+    return Cluster(
+        f"{name}:{shape_name(nodes, per_node)}",
+        preset.device,
+        nodes,
+        per_node,
+        preset.node,
+        preset.network,
+        cards=preset.cards,
+        slots=per_node if nodes > 1 else max(preset.slots, per_node),
+        cpu_seconds_per_byte=preset.cpu_seconds_per_byte,
+        cpu_seconds_per_call=preset.cpu_seconds_per_call,
+    )
+
+
+def preset_for(device: Device) -> str:
+    """The preset nearest to a real device."""
+    if device.kind == "cpu":
+        return "cpu"
+    return family_of(device.name) or "workstation"
+
+
+def family_of(gpu: str) -> str | None:
+    """The preset that a GPU's name, such as `NVIDIA A100-SXM4-40GB`, belongs to."""
+    return next((name for name in presets() if name in re.split(r"[\s_-]", gpu.lower())), None)
+
+
+def smallest_variant(device: Device, gpus: Iterable[str]) -> Device:
+    """`device`, unless one of the `gpus` is its variant with less memory, as a 40 GB A100 is of an 80 GB one."""
+    family = preset_for(device)
+    own = (gpu for gpu in gpus if family_of(gpu) == family)
+    sizes = [(int(size[1]), gpu) for gpu in own if (size := re.search(r"\b([1-9]\d{0,3}) ?gi?b\b", gpu, re.I))]
+    if not sizes or device.memory_bytes <= (gigabytes := min(sizes)[0]) * 2**30:
+        return device
+    rate = _SMALLER_MEMORY_GB_S.get((family, gigabytes), math.inf) * 1e9
+    return replace(
+        device,
+        name=min(sizes)[1].upper(),
+        memory_bytes=round(_USABLE_SHARE * gigabytes * 2**30),
+        memory_bytes_per_second=min(device.memory_bytes_per_second, rate),
+        source=f"memory as named by nccl-tests, over {device.source}",
+    )

@@ -1,0 +1,1 @@
+"""Times this job's devices, links and layers."""

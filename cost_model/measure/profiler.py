@@ -1,0 +1,153 @@
+"""Times layers on the local device, forward and backward, on tensors of their own."""
+
+import contextlib
+import hashlib
+import json
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerwise import _torch
+from layerwise.bounded import MOST_ENTRIES
+from layerwise.cost_model.simulate.compute import ComputeModel, Times, busiest_rank, kind_of, uses_tf32, work_of
+from layerwise.cost_model.simulate.timing import is_awkward
+from layerwise.errors import LayerwiseError
+from layerwise.files import cache_folder, write_text
+from layerwise.graph.ir import Autograd, empty
+from layerwise.graph.kernels import blocked_stem
+from layerwise.graph.local import Function, Placed
+from layerwise.graph.rules.common import per_dim
+from layerwise.runtime.execute import layer_autograd
+from layerwise.runtime.execute.bind import plain_modes
+
+Track = Callable[[list[Any], str], Iterable[Any]]
+
+RUNS = 5
+SLOW_SECONDS = 0.05  # a layer that takes longer is run three times only
+QUEUED_CALLS = 4  # on a GPU, calls timed back to back
+CYCLES_PER_CALL = 1_500_000  # the GPU waits while they are launched
+
+
+class Profiler:
+    def __init__(self, device: torch.device, model: ComputeModel, compact: bool, track: Track) -> None:
+        self.device, self.model, self.compact, self.track, self.fused = device, model, compact, track, model.fused
+        self.tried: set[object] = set()
+        name = (
+            torch.cuda.get_device_name(device) if device.type == "cuda" else (platform.node(), torch.get_num_threads())
+        )
+        settings = name, torch.__version__, torch.backends.cudnn.benchmark, compact, self.fused
+        self.path = cache_folder() / f"layers-{digest(settings)}.json"
+        try:
+            self.known = {key: Times(*map(float, times)) for key, times in json.loads(self.path.read_text()).items()}
+        except (OSError, ValueError, TypeError, AttributeError):  # absent or damaged: measure again
+            self.known = {}
+
+    def measure(self, steps: Iterable[Placed]) -> bool:
+        """Times those of `steps` that are new to the model, and returns whether there were any."""
+        new = {}
+        for step in steps:
+            work = work_of(step.layer, step.split, step.mesh, step.replicas)
+            if (kind_of(step.layer), work) not in self.tried and not (self.fused and is_awkward(step.layer)):
+                self.tried.add((kind_of(step.layer), work))
+                what = step.layer.describe(), step.layer.autograd, kind_of(step.layer)[1:]  # type: ignore[index]
+                new[digest((what, work, uses_tf32(step.layer)))] = step, work
+        missing = [key for key in new if key not in self.known]
+        for key in self.track(missing, "Timing layers") if missing else ():
+            try:
+                self.known[key] = self._time(new[key][0])
+            except (RuntimeError, IndexError):  # out of memory, or random operands that it refuses: keep the estimate
+                continue
+        for key, (step, work) in new.items():
+            if key in self.known:
+                self.model.note(step.layer, work, self.known[key])
+        if missing:
+            with contextlib.suppress(LayerwiseError):  # no run depends on the cache
+                write_text(self.path, json.dumps(dict(list(self.known.items())[-MOST_ENTRIES:])))
+            if self.device.type == "cuda":
+                torch.cuda.empty_cache()
+        return bool(new)
+
+    def _time(self, step: Placed) -> Times:
+        layer, needs, rank = step.layer, step.layer.autograd, busiest_rank([step])
+        function = step.function(rank, self.device, self.compact)
+        with plain_modes(self.device), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            operands: list[Any] = []
+            for value, layout in zip(layer.operands, step.operands, strict=True):
+                tensor = empty(layout.shape(step.mesh, rank), value.order, value.dtype, self.device)
+                operands.append(tensor.uniform_(0.1, 0.9) if tensor.is_floating_point() else tensor.zero_())
+
+            merged = Times(0, 0)
+            if self.fused and self.device.type == "cuda":
+                function, needs, operands, merged = self._as_compiled(step, function, operands)
+
+            def forward() -> list[Any]:
+                return layer_autograd.forward(function, needs, operands) if needs.outputs else function(operands)
+
+            def backward(results: list[Any]) -> list[Tensor]:
+                saved = [*(operands[i] for i in needs.saved_operands), *(results[i] for i in needs.saved_results)]
+                return layer_autograd.backward(
+                    needs.outputs, [results[-1], *saved, *(results[i] for i in needs.outputs)]
+                )
+
+            run = self._run_on_gpu if self.device.type == "cuda" else self._run_on_cpu
+            runs = [run(forward, backward if needs.outputs else lambda _: None)]
+            count = RUNS if sum(runs[0]) < SLOW_SECONDS and self.device.type == "cpu" else 2
+            runs = [run(forward, backward if needs.outputs else lambda _: None) for _ in range(count)]
+        times = Times(*(statistics.median_low(column) for column in zip(*runs, strict=True)))
+        return Times(times.forward + merged.forward, times.backward + merged.backward)
+
+    def _as_compiled(
+        self, step: Placed, function: Function, operands: list[Any]
+    ) -> tuple[Function, Autograd, list[Any], Times]:
+        """The library's part of a layer, and an estimate of the rest, which the compiler generates or merges.
+
+        That is a convolution's addition of its bias, the sum for any bias's gradient, and a stem's rearranging.
+        """
+        layer, needs, rate = step.layer, step.layer.autograd, self.model.bytes_per_second
+        bias, rearranging, summing = layer.arguments.get("bias") if layer.rule.flops else None, 0.0, 0.0
+        if bias is not None and bias.index in needs.trained:
+            needs = replace(needs, trained=tuple(index for index in needs.trained if index != bias.index))
+            summing = step.results[0].elements * layer.results[0].dtype.itemsize / rate
+        if bias is not None and layer.is_convolution:
+            operands = [None if index == bias.index else tensor for index, tensor in enumerate(operands)]
+        if layer.op_name == "conv2d" and needs.private_bytes and step.held == 1:
+            stride, padding = (per_dim(layer.arguments[name], 2) for name in ("stride", "padding"))
+            if blocked_stem.pays(operands[0], operands[1], stride):
+                operands = blocked_stem.in_blocks(operands[0], operands[1], stride, padding)
+                needs = replace(needs, saved_operands=(0, 1))
+                function, rearranging = lambda own: [torch.conv2d(own[0], own[1])], 3 * operands[0].nbytes / rate
+        return function, needs, operands, Times(rearranging, summing)
+
+    def _run_on_cpu(self, forward: Callable[[], Any], backward: Callable[[Any], Any]) -> Times:
+        start = time.perf_counter()
+        results = forward()
+        middle = time.perf_counter()
+        backward(results)
+        return Times(middle - start, time.perf_counter() - middle)
+
+    def _run_on_gpu(self, forward: Callable[[], Any], backward: Callable[[Any], Any]) -> Times:
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(3)] for _ in range(QUEUED_CALLS)]
+        idle = torch.cuda.Event(enable_timing=True)
+        _torch.cuda_sleep(CYCLES_PER_CALL * QUEUED_CALLS)
+        idle.record()
+        for start, middle, stop in events:
+            start.record()
+            results = forward()
+            middle.record()
+            backward(results)
+            stop.record()
+            del results
+        torch.cuda.synchronize(self.device)
+        overhead = events[0][2].elapsed_time(events[1][0])  # of an event with nothing before it
+        spans = ([row[part].elapsed_time(row[part + 1]) - overhead for row in events] for part in (0, 1))
+        return Times(*(max(statistics.median_low(span), 0) / 1e3 for span in spans))
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:24]

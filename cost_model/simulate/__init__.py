@@ -1,0 +1,1 @@
+"""Predicts the time and memory of a program."""

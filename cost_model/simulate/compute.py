@@ -1,0 +1,213 @@
+"""The time that a rank spends on one layer: estimated from the device's figures, or measured."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from layerwise.cost_model.cluster.device import Device
+from layerwise.graph.factors import REPLICA
+from layerwise.graph.ir import Layer
+from layerwise.graph.local import Placed, Split, folds, operand_spans, result_spans, vectorises
+from layerwise.graph.splits import parts_of
+from layerwise.mesh import Mesh, chunks
+
+# The share of a data sheet's figures that good kernels reach. A measured device has them in its figures.
+MATRIX_EFFICIENCY = 0.7
+BANDWIDTH_EFFICIENCY = 0.85
+ATTENTION_EFFICIENCY = 0.45  # of a matrix product's: its softmax and dropout run between the products
+# Matrix units run at half speed when a dim is this short, for 32-bit and for 16-bit operands.
+HALF_SPEED_LENGTH = {"cuda": {4: 24, 2: 48}, "cpu": {4: 12, 2: 12}}
+WINOGRAD_GAIN = 2.25  # F(2×2, 3×3) takes 16 products for 36
+# Unfused on a GPU, torch's channels-last kernels for these take this many times their launches and their traffic.
+# From DenseNet-121's layers at batch 64 in bf16, each timed alone on one H200.
+CHANNELS_LAST_SLOWDOWN = {"batch_norm": 2.5, "cat": 3.3, "max_pool2d": 5.0, "avg_pool2d": 12.5}
+EAGER_LAYER_SECONDS = (5e-5, 6e-5)  # Python and autograd around a layer's forward and backward, on the CPU
+
+
+class Times(NamedTuple):
+    forward: float
+    backward: float
+
+
+class Work(NamedTuple):
+    """The most that one rank has of a layer."""
+
+    lengths: tuple[tuple[str, int], ...]  # of the factors that are split
+    held: int  # replicas
+
+    def share(self, layer: Layer) -> float:
+        """Of one replica's whole layer."""
+        return self.held * math.prod([length / layer.rule.sizes[factor] for factor, length in self.lengths])
+
+
+def work_of(layer: Layer, split: Split, mesh: Mesh, replicas: int) -> Work:
+    lengths = sorted((f, chunks(layer.rule.sizes[f], parts)[0][1]) for f, parts in parts_of(split, mesh).items())
+    degree = math.prod(size for size, factor in zip(mesh.sizes, split, strict=True) if factor == REPLICA)
+    return Work(tuple(lengths), 1 if layer.shared else replicas // degree)
+
+
+def causal_factor(layer: Layer) -> str | None:
+    """The factor along which later shards have more to do, since their queries see more keys."""
+    return next(iter(layer.rule.positional), None) if layer.arguments.get("is_causal") else None
+
+
+def busiest_rank(steps: Iterable[Placed]) -> int:
+    """The rank that the others wait for. That is rank 0, whose shards are longest, unless causal attention is cut."""
+    flops: Counter[int] = Counter()
+    for step in steps:
+        if (factor := causal_factor(step.layer)) is not None and factor in step.axes:
+            ranges = step.ranges(factor)
+            for rank in range(step.mesh.ranks):
+                start, stop = ranges[step.mesh.index(rank, step.axes[factor])]
+                flops[rank] += int(step.layer.rule.flops) * (stop - start) * stop // step.sizes[factor] ** 2
+    return max(flops, key=flops.__getitem__, default=0)
+
+
+def uses_tf32(layer: Layer) -> bool:
+    """torch's older `allow_tf32` flags set these too, but raise when read once one of these has been set."""
+    cudnn: Any = torch.backends.cudnn
+    recurrent = layer.op_name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    library = cudnn.conv if layer.is_convolution else cudnn.rnn if recurrent else torch.backends.cuda.matmul
+    return bool(library.fp32_precision == "tf32")
+
+
+def kind_of(layer: Layer) -> Hashable:
+    """Passes derive layers that keep their signature: fragments, and the halves of a normalisation."""
+    return layer.signature, layer.rule.sizes.get("sample"), len(layer.operands), layer.results[0].shape
+
+
+def suits_winograd(layer: Layer) -> bool:
+    if layer.op_name != "conv2d" or layer.arguments["weight"].shape[2:] != (3, 3):
+        return False
+    return {layer.arguments["groups"], *layer.arguments["stride"], *layer.arguments["dilation"]} == {1}
+
+
+class Shape(NamedTuple):
+    """What an estimate needs of a layer."""
+
+    tensors: list[tuple[int, tuple[str, ...], bool]]  # operands, then results: bytes, factors, and if per replica
+    batches: bool  # whether several replicas make one call
+    matrix_factors: tuple[str, ...]
+
+
+class ComputeModel:
+    def __init__(self, device: Device, fused: bool) -> None:
+        self.device, self.fused = device, fused
+        self.bytes_per_second = device.memory_bytes_per_second * (1 if device.measured else BANDWIDTH_EFFICIENCY)
+        self.measured: dict[tuple[Hashable, Work], Times] = {}
+        # Measured over estimated, by signature, for the splits that were not timed themselves.
+        self.corrections: dict[int, Times] = {}
+        self._shapes: dict[Hashable, Shape] = {}
+        self._estimates: dict[tuple[Hashable, Work], Times] = {}
+
+    def shape(self, layer: Layer) -> Shape:
+        kind = kind_of(layer)
+        if kind not in self._shapes:
+            dims = [operand_spans(layer, i) for i in range(len(layer.operands))]
+            dims += [result_spans(layer, i) for i in range(len(layer.results))]
+            tensors = [
+                (value.size_bytes, tuple(span.factor for span in spans[1:] if span), not value.shared)
+                for value, spans in zip((*layer.operands, *layer.results), dims, strict=True)
+            ]
+            matrix = tuple(factor for factor in ("channel", "reduce") if layer.rule.sizes.get(factor, 1) > 1)
+            self._shapes[kind] = Shape(tensors, folds(layer) or vectorises(layer), matrix)
+        return self._shapes[kind]
+
+    def tensor_bytes(self, layer: Layer, work: Work) -> list[float]:
+        """Of the operands, then the results."""
+        shares = {factor: length / layer.rule.sizes[factor] for factor, length in work.lengths}
+        return [
+            size * (work.held if own else 1) * math.prod([shares[f] for f in factors if f in shares])
+            for size, factors, own in self.shape(layer).tensors
+        ]
+
+    def times(self, layer: Layer, work: Work) -> Times:
+        key = kind_of(layer), work
+        if key in self.measured:
+            return self.measured[key]
+        estimate = self.estimate(layer, work)
+        ratios = self.corrections.get(layer.signature)
+        return (
+            estimate
+            if ratios is None
+            else Times(estimate.forward * ratios.forward, estimate.backward * ratios.backward)
+        )
+
+    def note(self, layer: Layer, work: Work, times: Times) -> None:
+        self.measured[kind_of(layer), work] = times
+        estimate = self.estimate(layer, work)
+        self.corrections.setdefault(
+            layer.signature, Times(*(a / b if b else 1 for a, b in zip(times, estimate, strict=True)))
+        )
+
+    def estimate(self, layer: Layer, work: Work) -> Times:
+        key = kind_of(layer), work
+        if key not in self._estimates:
+            self._estimates[key] = self._estimate(layer, work)
+        return self._estimates[key]
+
+    def _estimate(self, layer: Layer, work: Work) -> Times:
+        """Each kernel takes its launch, plus the longer of its arithmetic and its traffic to memory."""
+        device, needs, rule, shape = self.device, layer.autograd, layer.rule, self.shape(layer)
+        sizes = self.tensor_bytes(layer, work)
+        operands, results = sizes[: len(layer.operands)], sizes[len(layer.operands) :]
+        calls = 1 if shape.batches else work.held
+        launch = device.kernel_seconds * calls
+        share = work.share(layer)
+        private = needs.private_bytes * share
+        if len(needs.views) == len(results):
+            forward, backward = 0.0, (launch + sum(sizes) / self.bytes_per_second if sum(results) < operands[0] else 0)
+        elif rule.flops:
+            arithmetic = rule.flops * share / self._flops_per_second(layer, work, dict(work.lengths))
+            if causal_factor(layer) in dict(work.lengths):
+                arithmetic *= 2  # the last shard sees all keys, under a mask of which no kernel skips a half
+            forward = (
+                2 * launch
+                + max(arithmetic, sum(sizes) / self.bytes_per_second)
+                + 0.3 * min(arithmetic, sum(sizes) / self.bytes_per_second)
+            )
+            products = min(2.5, sum(len(layer.operands[index].shape) > 1 for index in needs.trained))
+            backward = products * forward
+        else:
+            # A normalisation reads its input once for the statistics and once more to apply them.
+            passes = 2 if rule.two_pass else 1
+            forward = passes * launch + (passes * sum(operands) + sum(results) + private) / self.bytes_per_second
+            read = sum(operands[i] for i in needs.saved_operands) + sum(
+                results[i] for i in (*needs.saved_results, *needs.outputs)
+            )
+            backward = (
+                passes * launch
+                + (passes * read + private + sum(operands[i] for i in needs.trained)) / self.bytes_per_second
+            )
+            backward *= layer.op_name not in ("add", "cat", "clone", "contiguous")
+            slowdown = self._slowdown(layer)
+            forward, backward = slowdown * forward, slowdown * backward
+        if not shape.batches and work.held > 1:  # the replicas' results are stacked
+            forward, backward = (seconds + 2 * sum(results) / self.bytes_per_second for seconds in (forward, backward))
+        if device.kind == "cpu":
+            forward, backward = forward + EAGER_LAYER_SECONDS[0] * calls, backward + EAGER_LAYER_SECONDS[1] * calls
+        return Times(forward, backward if needs.outputs else 0)
+
+    def _slowdown(self, layer: Layer) -> float:
+        if self.fused or self.device.kind != "cuda" or layer.results[0].order != (0, 2, 3, 1):
+            return 1
+        return CHANNELS_LAST_SLOWDOWN.get(layer.op_name, 1)
+
+    def _flops_per_second(self, layer: Layer, work: Work, lengths: Mapping[str, int]) -> float:
+        dtype, tf32 = layer.autocast or layer.results[0].dtype, uses_tf32(layer)
+        rate = self.device.flops_per_second(dtype, tf32) * (1 if self.device.measured else MATRIX_EFFICIENCY)
+        # Without tensor cores, cuDNN runs dense 3×3 convolutions by Winograd's method.
+        plain = self.device.flops_per_second(dtype, tf32) == self.device.fp32_flops_per_second
+        if self.device.kind == "cuda" and plain and dtype == torch.float32 and suits_winograd(layer):
+            rate *= WINOGRAD_GAIN
+        rate *= ATTENTION_EFFICIENCY if "attention" in layer.op_name else 1
+        sizes = {**layer.rule.sizes, **lengths}
+        # A convolution contracts over its window too, which its arithmetic per output shows.
+        outputs = math.prod(layer.results[0].shape)
+        contracted = layer.rule.flops / 2 / outputs * sizes.get("reduce", 1) / layer.rule.sizes.get("reduce", 1)
+        shortest = min(contracted, sizes["channel"] if "channel" in self.shape(layer).matrix_factors else contracted)
+        half = HALF_SPEED_LENGTH[self.device.kind][2 if dtype.itemsize <= 2 else 4]
+        return rate * shortest / (shortest + half)

@@ -1,0 +1,184 @@
+"""The time of each task of a program, with what fusion saves."""
+
+import math
+from collections import Counter
+
+import numpy as np
+
+from layerwise.cost_model.simulate.compute import ComputeModel, work_of
+from layerwise.cost_model.simulate.links import KINDS, Links, mask_of
+from layerwise.graph.ir import Layer
+from layerwise.graph.kernels.blocked_stem import LANES
+from layerwise.graph.rules.common import per_dim
+from layerwise.program.tasks import (
+    BOUNDARIES,
+    Backward,
+    Collective,
+    Compute,
+    Convert,
+    Fence,
+    Offload,
+    Prefetch,
+    Program,
+    Replay,
+    Slot,
+    Task,
+)  # fmt: skip
+
+# The share of a plain copy's rate that generated kernels reach, by that rate: the cores limit them on faster memory.
+FUSED_SHARES = {"cuda": ((2.85e12, 4.08e12), (0.9, 0.78)), "cpu": ((0.0,), (0.8,))}  # from an H100 and an H200
+FUSED_LAUNCH = {"cuda": 1.35, "cpu": 1.0}  # times the least time of a kernel
+MOST_REPEATED_READS = 2  # large tensors, for the compiler to compute a value again in each kernel that uses it
+OVERLAP_PASSES = 0.8  # what each further window over an element costs pooling each way, in passes over its input
+FRESH_WRITES = {"cuda": 1.0, "cpu": 2.5}  # a CPU's new tensor is not in its caches, and may take page faults
+MAPPED_BYTES = 32 * 2**20  # glibc maps a block this large anew every time, so that every page faults
+EAGER_TENSOR_SECONDS = 1.5e-5  # Python around each tensor that is packed, unpacked or converted, on the CPU
+
+
+def is_view(task: Task) -> bool:
+    return bool(task.writes) and all(slot.view_of is not None or slot.size_bytes == 0 for slot in task.writes)
+
+
+def fuses(task: Task) -> bool:
+    if isinstance(task, Compute):
+        return task.placed.layer.fusible
+    return not isinstance(task, BOUNDARIES)
+
+
+def takes_statistics(task: Task) -> bool:
+    """Whether it sums in a pass of its own: over more than a row, the sums cannot stay in registers until applied."""
+    if not isinstance(task, Compute) or not task.placed.layer.fusible or task.placed.layer.rule.cheap:
+        return False
+    replays = isinstance(task, Replay) and task.placed.layer.rule.replay
+    return not replays and task.placed.layer.op_name in ("batch_norm", "group_norm", "instance_norm")
+
+
+def unwritten(program: Program) -> set[Slot]:
+    """The tensors that fusion keeps out of memory: made and used up in one region, by fused tasks only."""
+    region = 0
+    made: dict[Slot, int] = {}
+    readers: Counter[Slot] = Counter()
+    cheap: dict[Slot, Task] = {}
+    gathered: set[Slot] = set()
+    needed = {slot.base for slot in (*program.outputs, *program.gradients.values())}
+    first_backward = program.backward[:1]
+    for task in program.tasks:
+        region += isinstance(task, BOUNDARIES) or task in first_backward
+        if is_view(task) and not isinstance(task, BOUNDARIES):
+            continue
+        for slot in {slot.base for slot in task.reads}:
+            readers[slot] += 1
+            if made.get(slot) != region or not fuses(task):
+                needed.add(slot)
+        # Where pooling's windows overlap, its input is stored, and so is its gradient before a second pass over it.
+        costly, overlaps = gathered.intersection(slot.base for slot in task.reads), overlap_bytes(task)
+        if overlaps and not isinstance(task, Backward):
+            needed.add(task.reads[0].base)
+        elif takes_statistics(task):
+            needed |= costly
+        elif overlaps or (costly and fuses(task)):
+            gathered.update(task.writes)
+        made.update({slot: region for slot in task.writes if fuses(task)})
+        if fuses(task) and (not isinstance(task, Compute) or task.placed.layer.rule.cheap):
+            cheap.update(dict.fromkeys(task.writes, task))
+    sources: dict[Slot, set[Slot]] = {}  # of each that is absent
+    for slot in (slot for slot in made if slot not in needed):
+        reads = cheap[slot].reads if slot in cheap else ()
+        own = {s for read in reads for s in sources.get(read.base, (read.base,)) if 8 * s.size_bytes >= slot.size_bytes}
+        if readers[slot] == 1 or (readers[slot] and slot in cheap and len(own) <= MOST_REPEATED_READS):
+            sources[slot] = own if slot in cheap else {slot}
+    return set(sources)
+
+
+def is_awkward(layer: Layer) -> bool:
+    """Whether it is a 16-bit matrix product whose sizes get padded to eights."""
+    sizes = (layer.rule.sizes.get(factor, 0) for factor in ("channel", "reduce"))
+    product = bool(layer.rule.flops) and not layer.is_convolution
+    return product and layer.results[0].dtype.itemsize == 2 and any(size % LANES for size in sizes)
+
+
+def overlap_bytes(task: Task) -> float:
+    """Where windows overlap, pooling is bound by its arithmetic on indices. This is as much traffic."""
+    if not isinstance(task, Compute) or not (layer := task.placed.layer).op_name.startswith(("max_pool", "avg_pool")):
+        return 0
+    kernel, dims = layer.arguments["kernel_size"], int(layer.op_name[len("max_pool")])
+    window = math.prod(per_dim(kernel, dims))
+    visits = window * layer.results[0].size_bytes / max(layer.operands[0].size_bytes, 1)
+    return (
+        OVERLAP_PASSES * max(visits - 1, 0) * (task.writes if isinstance(task, Backward) else task.reads)[0].size_bytes
+    )
+
+
+class Timing:
+    def __init__(self, compute: ComputeModel, links: Links) -> None:
+        self.compute, self.links, self.fused, self.device = compute, links, compute.fused, compute.device
+        self.tensor_seconds = self.device.kernel_seconds + EAGER_TENSOR_SECONDS * (self.device.kind == "cpu")
+
+    def alone(self, task: Task) -> float:
+        """Without fusion."""
+        if isinstance(task, Collective):
+            return float(self.links.seconds(KINDS.index(task.kind), mask_of(task.axes), task.size_bytes))
+        if isinstance(task, Offload | Prefetch):
+            return 1e-5 + task.writes[0].size_bytes / self.device.host_bytes_per_second
+        if (
+            isinstance(task, Compute)
+            and task.placed.layer.signature >= 0
+            and not (isinstance(task, Replay) and task.placed.layer.rule.replay)
+        ):
+            step = task.placed
+            times = self.compute.times(step.layer, work_of(step.layer, step.split, step.mesh, step.replicas))
+            return times.backward if isinstance(task, Backward) else times.forward
+        if isinstance(task, Fence):
+            return 0
+        tensors = max(len(task.reads), len(task.writes))
+        python = EAGER_TENSOR_SECONDS * tensors * (self.device.kind == "cpu")
+        if is_view(task):
+            return python
+        written = sum(slot.size_bytes for slot in task.writes) * FRESH_WRITES[self.device.kind]
+        moved = sum(slot.size_bytes for slot in task.reads) + written
+        # A conversion seldom has more to do than scale in place.
+        faults = 0 if isinstance(task, Convert) and not task.copy else self.fault_seconds(task)
+        return python + self.device.kernel_seconds + max(moved / self.compute.bytes_per_second, faults)
+
+    def padding_bytes(self, task: Task) -> int:
+        """The padded copies that a matrix product's backward makes, of its gradient and of its operands."""
+        if not isinstance(task, Backward) or not is_awkward(layer := task.placed.layer):
+            return 0
+        pads = (self.fused and self.device.kind == "cuda") or layer.autograd.private_bytes > 0
+        return sum(slot.size_bytes for slot in task.reads) * pads
+
+    def bytes_sent(self, task: Collective) -> float:
+        """By each rank."""
+        return float(self.links.bytes_sent(KINDS.index(task.kind), mask_of(task.axes), task.size_bytes))
+
+    def fault_seconds(self, task: Task) -> float:
+        """What a CPU takes to fill the large tensors that the task makes."""
+        if self.device.kind != "cpu":
+            return 0
+        own = (slot.size_bytes for slot in task.writes if slot.view_of is None)
+        return sum(size for size in own if size >= MAPPED_BYTES) / self.device.host_bytes_per_second
+
+    def of(self, program: Program) -> tuple[dict[Task, float], set[Slot]]:
+        """Each task's seconds, and the tensors that are never in memory."""
+        if not self.fused:
+            return {task: self.alone(task) for task in program.tasks}, set()
+        absent = unwritten(program)
+        inputs: dict[Slot, set[Slot]] = {}  # what an absent tensor is computed from, wherever it is used
+        seconds, rate = {}, self.compute.bytes_per_second
+        rate *= float(np.interp(rate, *FUSED_SHARES[self.device.kind]))
+        launch = self.device.kernel_seconds * FUSED_LAUNCH[self.device.kind]
+        for task in program.tasks:
+            if not fuses(task):
+                seconds[task] = self.alone(task) + 2 * self.padding_bytes(task) / rate
+                continue
+            sources = set() if is_view(task) else {s for slot in task.reads for s in inputs.get(slot.base, (slot,))}
+            read = sum(slot.size_bytes for slot in sources)
+            written = [slot for slot in task.writes if slot.view_of is None and slot not in absent and slot.size_bytes]
+            inputs.update({slot: sources for slot in task.writes if slot in absent})
+            largest = max(task.writes, key=lambda slot: slot.size_bytes, default=None)
+            applies = largest in written
+            passes = applies + takes_statistics(task)
+            moved = passes * read + sum(slot.size_bytes for slot in written)
+            kernels = applies + 2 * (passes - applies)
+            seconds[task] = kernels * launch + (moved + overlap_bytes(task)) / rate
+        return seconds, absent

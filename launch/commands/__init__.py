@@ -1,0 +1,1 @@
+"""The `layerwise` command, one file for each of its commands."""

@@ -1,0 +1,81 @@
+"""The flags that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from layerwise.errors import LayerwiseError
+from layerwise.launch.models import zoo
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=f"{zoo.FORMS}.", show_default=False)]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        metavar="SHAPE",
+        help="One replica's input, such as 32x3x224x224 or mask=8x128:bool. Repeat it for further arguments.",
+    ),
+]
+Amp = Annotated[str | None, typer.Option(metavar="bf16|fp16", help="Run under autocast.")]
+ChannelsLast = Annotated[bool, typer.Option("--channels-last", help="Lay images and filters out channels-last.")]
+PlanFile = Annotated[Path | None, typer.Option("--plan", metavar="FILE", help="Run this plan instead of searching.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _flag(text: str, metavar: str | None = None, *names: str) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel="Planning", show_default=False)
+
+
+def _planning(
+    cluster: Annotated[str | None, _flag("Such as h100:4x8, cpu:2 or a cluster file.", "SPEC")] = None,
+    strategy: Annotated[str | None, _flag("auto (default), data, model, owt, sharded or random:SEED.", "NAME")] = None,
+    pin: Annotated[list[str] | None, _flag("Fix splits, as in 'features.*=height:2,sample:2'.", "PIN")] = None,
+    optimizer: Annotated[str | None, _flag("adamw (default), momentum or sgd.", "NAME")] = None,
+    replicas: Annotated[int | None, _flag("Batches in a step. Default: one for each rank.", "N")] = None,
+    memory: Annotated[str | None, _flag("Peak for each device, such as 12GiB.", "SIZE")] = None,
+    host_memory: Annotated[str | None, _flag("Host memory that a rank may offload to.", "SIZE")] = None,
+    memory_policy: Annotated[str | None, _flag("How activations are kept. Default: auto.", "NAME")] = None,
+    fuse: Annotated[bool | None, _flag("Fuse kernels. Default: on GPUs.", None, "--fuse/--no-fuse")] = None,
+    streams: Annotated[int | None, _flag("CUDA streams. Default: chosen.", "N")] = None,
+    fragments: Annotated[int | None, _flag("Pipelined parts of a batch. Default: chosen.", "N")] = None,
+    measure: Annotated[bool | None, _flag("Time layers on this machine.", None, "--measure/--no-measure")] = None,
+    candidates: Annotated[int | None, _flag("Most splits to try for a layer.", "N")] = None,
+) -> None:
+    """Its signature is the options of `parallelize`, as flags."""
+
+
+def with_planning_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the planning flags. It receives those that were set as the dict `options`."""
+    shared = inspect.signature(_planning).parameters
+    own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "options"]
+
+    @functools.wraps(command)
+    def wrapper(**values: Any) -> None:
+        options = {name: value for name in shared if (value := values.pop(name, None)) is not None}
+        if pins := options.pop("pin", None):
+            options["pin"] = parse_pins(pins)
+        command(options=options, **values)
+
+    parameters = [*own, *shared.values()]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
+def parse_pins(texts: list[str]) -> dict[str, dict[str, int]]:
+    pins: dict[str, dict[str, int]] = {}
+    for text in texts:
+        pattern, _, degrees = (part.strip() for part in text.rpartition("="))
+        for item in degrees.split(","):
+            factor, _, degree = (part.strip() for part in item.partition(":"))
+            if not (pattern and factor and degree.isascii() and degree.isdigit() and len(degree) < 10):
+                raise LayerwiseError(
+                    f"Malformed pin '{text}'. Write GLOB=FACTOR:DEGREE, as in 'features.*=height:2,sample:2'."
+                )
+            if pins.setdefault(pattern, {}).setdefault(factor, int(degree)) != int(degree):
+                raise LayerwiseError(f"Pin '{pattern}' gives {factor} two degrees. Keep one.")
+    return pins

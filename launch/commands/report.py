@@ -1,0 +1,89 @@
+"""`layerwise report`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from layerwise.errors import LayerwiseError
+from layerwise.files import keep_inputs
+from layerwise.launch import progress
+from layerwise.launch.commands.terminal import print_line, print_plan, print_table
+from layerwise.launch.models import zoo
+from layerwise.launch.models.sources import Source
+from layerwise.launch.report import tables, what_if, writer
+from layerwise.launch.report.what_if import WhatIf
+from layerwise.plan import Plan
+from layerwise.plan.text import printable
+
+NEEDS_FLAGS = "They plan again, so they need the model: add --model file.py:function and --input SHAPE."
+
+
+def report(
+    plan_path: Annotated[Path, typer.Argument(metavar="PLAN", help="A file from `layerwise plan -o` or `Plan.save`.")],
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report as one HTML page.")] = None,
+    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a row for each layer.")] = None,
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the timeline for Perfetto.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    model: Annotated[
+        str | None, typer.Option("--model", metavar="MODEL", help="The planned model, if the plan cannot rebuild it.")
+    ] = None,
+    inputs: Annotated[
+        list[str] | None, typer.Option("--input", metavar="SHAPE", help="Its input, if the plan does not hold it.")
+    ] = None,
+    replan: Annotated[bool, typer.Option(help="Plan again for the scaling and sensitivity sections.")] = True,
+) -> None:
+    """Explain a saved plan: its verdict, layers, timeline, memory, traffic, scaling and sensitivity."""
+    paths = {"html": html, "csv": csv, "trace": trace}
+    writer.check_paths(paths, plan_path)
+    if not replan and (model or inputs):
+        raise LayerwiseError("--model and --input serve only to plan again. Leave them out, or --no-replan.")
+    plan = writer.opened(plan_path)
+    source = model or plan.source.get("model")
+    for path in paths.values():
+        keep_inputs(path, zoo.files_of(source) if isinstance(source, str) else ())
+    if not as_json:
+        print_plan(plan)
+    cases = _cases(plan, model, inputs) if replan else WhatIf(missing="They were left out with --no-replan.")
+    writer.write_files(plan, cases, paths)
+    if as_json:
+        print(tables.as_json(plan, cases), end="")
+    elif not cases.missing:
+        print_table(cases.scaling_table())
+        print_table(cases.sensitivity_table())
+        for refusal in cases.refusals():
+            print_line(refusal)
+    elif replan:
+        print_line(f"No scaling or sensitivity. {printable(cases.missing)}")
+    for path in filter(None, paths.values()):
+        progress.say(f"wrote {path}")
+
+
+def _cases(plan: Plan, model: str | None, inputs: list[str] | None) -> WhatIf:
+    """What the user asked for by a flag must work. What only the file names is worth a try."""
+    if model or inputs:
+        return _explore(plan, _named_source(plan, model, inputs))
+    if not plan.source:
+        return WhatIf(missing=NEEDS_FLAGS)
+    try:
+        source = Source.from_dict(plan.source)
+        if zoo.library_of(source.model) is None:
+            flag = f"--model {source.model}"
+            return WhatIf(missing=f"They plan again, and opening a plan runs no code. If you trust it, add {flag}.")
+        return _explore(plan, source)
+    except LayerwiseError as error:
+        return WhatIf(missing=str(error))
+
+
+def _named_source(plan: Plan, model: str | None, inputs: list[str] | None) -> Source:
+    if plan.source:
+        source = Source.from_dict(plan.source).confirmed(model)
+        return replace(source, inputs=tuple(inputs or source.inputs))
+    if not (model and inputs):
+        raise LayerwiseError("This plan was made from Python, so give both --model and --input.")
+    return Source(model, tuple(inputs))
+
+
+def _explore(plan: Plan, source: Source) -> WhatIf:
+    return what_if.explore(plan, source.build("meta"), lambda factor: source.with_batch(factor).example("meta"))

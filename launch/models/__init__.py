@@ -1,0 +1,1 @@
+"""Builds a model and an example call from their names."""

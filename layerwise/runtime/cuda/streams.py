@@ -1,0 +1,187 @@
+"""Schedules a tape on streams, and writes out the waits and frees that order and memory need."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from layerwise.runtime.cuda.critical_path import Job, Schedule, schedule
+from layerwise.runtime.cuda.tape import Buffer, Kernel, Tape, View, dependencies
+
+MAIN = "urgent 0"  # the stream that is captured
+LEAST_FILL = 0.15
+RAMP_SECONDS = 5e-6  # a kernel leaves about this much of the GPU's time unused while it starts and drains
+MEMORY_SLACK = 0.05  # several streams may raise the peak by this share
+ROOFLINE_REACHED = 0.7  # a kernel that gets this share of a data sheet's rate has the GPU to itself
+
+
+class Rates(NamedTuple):
+    flops_per_second: float
+    bytes_per_second: float
+
+
+@dataclass
+class Phase:
+    """The forward or the backward, ready to launch."""
+
+    kernels: list[Kernel]
+    after: list[set[int]]
+    kept: set[Buffer]
+    schedule: Schedule
+    slack_bytes: float  # how much memory may wait for another stream before its own stream waits instead
+
+
+def own_buffers(views: list[View]) -> list[Buffer]:
+    return list(dict.fromkeys(view.buffer for view in views if view.buffer.storage is None))
+
+
+def seconds_and_fill(kernel: Kernel, rates: Rates) -> tuple[float, float]:
+    """The kernel's time alone, and the share of the GPU's bandwidth or arithmetic that it keeps busy."""
+    moved = sum(min(math.prod(v.shape) * v.dtype.itemsize, v.buffer.size_bytes) for v in kernel.views)
+    busy = max(moved / rates.bytes_per_second, kernel.flops / rates.flops_per_second) / ROOFLINE_REACHED
+    # A pause of the host can outlast the whole step, so an estimate serves where the timing may hold one.
+    seconds = max(kernel.seconds - kernel.late_seconds, min(kernel.seconds, busy + RAMP_SECONDS))
+    return seconds, min(1.0, max(LEAST_FILL, busy / max(seconds, 1e-9), seconds / (seconds + RAMP_SECONDS)))
+
+
+class Timetable:
+    """A tape's dependencies, from which a schedule for any stream count follows."""
+
+    def __init__(self, tape: Tape, rates: Rates) -> None:
+        self.tape = tape
+        self.buffers = own_buffers(
+            [v for k in tape.forward + tape.backward for v in k.views] + tape.outputs + tape.gradients
+        )
+        self.number = {buffer: index for index, buffer in enumerate(self.buffers)}
+        self.jobs = [
+            [self._job(kernel, after, rates) for kernel, after in zip(kernels, dependencies(kernels), strict=True)]
+            for kernels in (tape.forward, tape.backward)
+        ]
+        self.serial_bytes = max(phase.schedule.peak_bytes for phase in self.phases(1, math.inf))
+
+    def _job(self, kernel: Kernel, after: set[int], rates: Rates) -> Job:
+        buffers = [self.number[buffer] for buffer in own_buffers(kernel.views)]
+        seconds, fill = seconds_and_fill(kernel, rates)
+        return Job(seconds, fill, after, buffers, kernel.lane, kernel.is_matmul, kernel.name == "fence")
+
+    def phases(self, streams: int, limit_bytes: float | None = None) -> list[Phase]:
+        tape = self.tape
+        limit_bytes = limit_bytes or self.serial_bytes * (1 + MEMORY_SLACK)
+        made = set(own_buffers([view for kernel in tape.forward for view in kernel.views]))
+        saved = made.intersection(
+            own_buffers([view for kernel in tape.backward for view in kernel.views] + tape.gradients)
+        )
+        ends = [(set(), saved.union(own_buffers(tape.outputs))), (saved, set(own_buffers(tape.gradients)))]
+        sizes = [buffer.size_bytes for buffer in self.buffers]
+        phases = []
+        for kernels, jobs, (held, kept) in zip((tape.forward, tape.backward), self.jobs, ends, strict=True):
+            numbers = ({self.number[buffer] for buffer in buffers} for buffers in (held, kept))
+            planned = schedule(jobs, streams, sizes, next(numbers), next(numbers), limit_bytes)
+            slack_bytes = 0 if streams == 1 else MEMORY_SLACK * planned.peak_bytes / streams
+            phases.append(Phase(kernels, [job.after for job in jobs], kept, planned, slack_bytes))
+        return phases
+
+
+class Wait(NamedTuple):
+    stream: str
+    kernel: Kernel
+
+
+class Follow(NamedTuple):
+    """`stream` waits for all that `other` has been given so far."""
+
+    stream: str
+    other: str
+
+
+class Free(NamedTuple):
+    buffer: Buffer
+
+
+class Run(NamedTuple):
+    stream: str
+    kernel: Kernel
+    fresh: list[Buffer]  # the buffers that start to exist
+    owner: str  # the stream whose memory they take
+
+
+Action = Wait | Follow | Free | Run
+
+
+class Scriptwriter:
+    """Each stream has memory of its own, which it may use again at once. So a buffer is freed only when its
+    owner is known to be behind all of its users, and every other user goes behind whoever allocated it.
+    """
+
+    def __init__(self, phase: Phase, owners: dict[Buffer, str]) -> None:
+        """`owners` holds the buffers that exist, and is kept up to date."""
+        self.phase, self.plan, self.owners = phase, phase.schedule, owners
+        self.actions: list[Action] = []
+        self.position = {index: place for place, index in enumerate(self.plan.order)}
+        self.names = list(dict.fromkeys((MAIN, *self.plan.streams.values())))
+        # For each stream, the last position of every stream that it is known to be behind.
+        self.clocks = {name: dict.fromkeys(self.names, -1) for name in self.names}
+        self.stamps: dict[int, dict[str, int]] = {}
+        self.dead: dict[str, list[Buffer]] = {}
+        self.users: dict[Buffer, list[int]] = {}
+        for index in self.plan.order:
+            for buffer in own_buffers(phase.kernels[index].views):
+                self.users.setdefault(buffer, []).append(index)
+
+    def write(self) -> list[Action]:
+        phase, plan = self.phase, self.plan
+        self._free([buffer for buffer in self.owners if buffer not in self.users and buffer not in phase.kept])
+        self.actions += [Follow(name, MAIN) for name in self.names[1:]]
+        allocators: dict[Buffer, int] = {}
+        for index in plan.order:
+            kernel, name = phase.kernels[index], plan.streams[index]
+            buffers = own_buffers(kernel.views)
+            fresh = [buffer for buffer in buffers if buffer not in self.owners]
+            # What is not urgent can wait for the main stream, and so share its memory. A library cannot.
+            owner = MAIN if kernel.lane or (name.startswith("leisurely") and not any(kernel.made)) else name
+            self._wait(name, [*phase.after[index], *(allocators[b] for b in buffers if b in allocators)])
+            if fresh:
+                self._reclaim(owner, plan.starts[index] if owner == name or kernel.lane else -1)
+            if fresh and owner != name:
+                self.actions.append(Follow(name, owner))
+                self._merge(name, self.clocks[owner])
+            self.actions.append(Run(name, kernel, fresh, owner))
+            self.stamps[index] = self.clocks[name] = {**self.clocks[name], name: self.position[index]}
+            self.owners.update(dict.fromkeys(fresh, owner))
+            allocators.update(dict.fromkeys(fresh, index))
+            for buffer in buffers:
+                if self.users[buffer][-1] == index and buffer not in phase.kept:
+                    self.dead.setdefault(self.owners[buffer], []).append(buffer)
+        self.actions += [Follow(MAIN, name) for name in self.names[1:]]
+        self._free([buffer for buffer in self.owners if buffer not in phase.kept])
+        return self.actions
+
+    def _is_behind(self, name: str, indices: list[int]) -> bool:
+        return all(self.clocks[name][self.plan.streams[index]] >= self.position[index] for index in indices)
+
+    def _merge(self, name: str, clock: dict[str, int]) -> None:
+        self.clocks[name] = {other: max(clock[other], own) for other, own in self.clocks[name].items()}
+
+    def _wait(self, name: str, indices: list[int]) -> None:
+        for index in sorted(indices, key=self.position.__getitem__, reverse=True):
+            if not self._is_behind(name, [index]):
+                self.actions.append(Wait(name, self.phase.kernels[index]))
+                self._merge(name, self.stamps[index])
+
+    def _reclaim(self, name: str, now: float) -> None:
+        """Waits for users that should be done by `now`, if enough memory depends on it."""
+        dead, users = self.dead.get(name, []), self.users
+        done = [buffer for buffer in dead if all(self.plan.stops[user] <= now for user in users[buffer])]
+        if sum(b.size_bytes for b in done if not self._is_behind(name, users[b])) > self.phase.slack_bytes:
+            self._wait(name, [user for buffer in done for user in users[buffer]])
+        self._free([buffer for buffer in dead if self._is_behind(name, users[buffer])])
+        self.dead[name] = [buffer for buffer in dead if buffer in self.owners]
+
+    def _free(self, buffers: list[Buffer]) -> None:
+        for buffer in buffers:
+            self.actions.append(Free(buffer))
+            del self.owners[buffer]
+
+
+def scripts(phases: list[Phase]) -> list[list[Action]]:
+    owners: dict[Buffer, str] = {}
+    return [Scriptwriter(phase, owners).write() for phase in phases]

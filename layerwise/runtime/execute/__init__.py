@@ -1,0 +1,1 @@
+"""Runs a program's tasks on one rank, as they are or fused."""

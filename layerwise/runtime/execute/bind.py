@@ -1,0 +1,175 @@
+"""Binds a program's tasks to this rank: each becomes a function of local tensors."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerwise import _torch
+from layerwise.graph.ir import empty
+from layerwise.program import tasks
+from layerwise.program.reuse import overwriters
+from layerwise.program.tasks import Program, Task
+from layerwise.runtime.execute import layer_autograd
+from layerwise.runtime.ranks.exchange import Exchange
+from layerwise.runtime.ranks.lanes import Lanes, Links, Pending
+
+SLAB_ALIGNMENT_BYTES = 256
+
+
+@dataclass(eq=False)
+class Call:
+    """What one forward and its backward share."""
+
+    lanes: Lanes
+    sync: bool = True  # False under `no_sync`
+    carried: dict[Task, Tensor] = field(default_factory=dict)  # gradients from `no_sync`, packed like a bucket
+    slab: Tensor | None = None
+    values: dict[Hashable, Any] = field(default_factory=dict)
+
+
+Function = Callable[[Call, list[Any]], Sequence[Any]]
+
+
+@dataclass(eq=False)
+class Step:
+    function: Function
+    reads: Sequence[Hashable]
+    writes: Sequence[Hashable]
+    boundary: bool = False
+    # For a boundary: its results' shapes, from fake tensors.
+    imitate: Callable[[list[Any]], Sequence[Any]] = lambda _: ()
+    frees: set[Hashable] = field(default_factory=set)
+
+
+class Binder:
+    def __init__(self, program: Program, links: Links) -> None:
+        self.program, self.links, self.rank, self.device = program, links, links.rank, links.device
+        self.slab_bytes = 0
+        self._overwriters = overwriters(program)
+        self._exchanges: dict[int, Exchange] = {}
+
+    def exchange(self, task: tasks.Transfer) -> Exchange:
+        if id(task.moves) not in self._exchanges:
+            self._exchanges[id(task.moves)] = Exchange(task.moves, self.program.mesh, self.rank)
+        return self._exchanges[id(task.moves)]
+
+    def bind(self, task: Task) -> Step:
+        if isinstance(task, tasks.Collective):
+            return self._collective(task)
+        if isinstance(task, tasks.Offload):
+            return self._offload(task)
+        if isinstance(task, tasks.Prefetch):
+            return Step(self._prefetch, task.reads, task.writes, True, lambda held: [torch.empty_like(held[0])])
+        if isinstance(task, tasks.Update):
+            return Step(functools.partial(update, task.counters), task.reads, task.writes, True)
+        if isinstance(task, tasks.Fence):
+            return Step(lambda call, copies: call.lanes.fence(copies), task.reads, task.writes, True)
+        function = self._local(task)
+        return Step(lambda _, values: function(values), task.reads, task.writes)
+
+    def _local(self, task: Task) -> Callable[[list[Any]], Sequence[Any]]:
+        if isinstance(task, tasks.Backward):
+            return functools.partial(layer_autograd.backward, task.seeds)
+        if isinstance(task, tasks.Compute):
+            needs = task.placed.layer.autograd
+            replay = isinstance(task, tasks.Replay)
+            function = task.placed.function(self.rank, self.device, self.program.graph.compact, replay)
+            function = functools.partial(overwrite, function) if task in self._overwriters else function
+            return (
+                function if replay or not needs.outputs else functools.partial(layer_autograd.forward, function, needs)
+            )
+        if isinstance(task, tasks.Convert):
+            return functools.partial(convert, task)
+        if isinstance(task, tasks.Pack):
+            return self.exchange(task).pack
+        if isinstance(task, tasks.Unpack):
+            return self.exchange(task).unpack
+        assert isinstance(task, tasks.Sum), task
+        return lambda terms: [sum(terms[1:], terms[0])]
+
+    def _collective(self, task: tasks.Collective) -> Step:
+        exchange = self.exchange(task)
+        communicate = self.links.collective(task, exchange)
+
+        def run(call: Call, values: list[Tensor]) -> list[Any]:
+            (flat,) = values
+            ranks = len(exchange.peers)
+            if task.deferrable and not call.sync:
+                return [flat.mul_(ranks)]  # so that the mean over the group, taken later, is the sum
+            if task in call.carried:
+                flat.add_(call.carried[task], alpha=1 / ranks)
+            return [call.lanes.launch("link", communicate, exchange.destination(flat), flat, task.name)]
+
+        return Step(
+            run, task.reads, task.writes, True, lambda values: [torch.empty_like(exchange.destination(values[0]))]
+        )
+
+    def _offload(self, task: tasks.Offload) -> Step:
+        offset, size = self.slab_bytes, task.writes[0].size_bytes
+        self.slab_bytes += -(-size // SLAB_ALIGNMENT_BYTES) * SLAB_ALIGNMENT_BYTES
+
+        def run(call: Call, values: list[Tensor]) -> list[Pending]:
+            (tensor,) = values
+            assert call.slab is not None
+            strides = torch.empty_like(tensor, device="meta").stride()
+            place = call.slab[offset : offset + size].view(tensor.dtype).as_strided(tensor.shape, strides)
+            return [call.lanes.launch("to host", copy, place, tensor, task.name)]
+
+        return Step(run, task.reads, task.writes, True, lambda values: [torch.empty_like(values[0])])
+
+    def _prefetch(self, call: Call, values: list[Tensor]) -> list[Pending]:
+        (held,) = values
+        return [call.lanes.launch("from host", copy, torch.empty_like(held, device=self.device), held, "prefetch")]
+
+
+def copy(destination: Tensor, source: Tensor) -> None:
+    destination.copy_(source, non_blocking=True)
+
+
+def overwrite(function: Callable[[Sequence[Tensor]], list[Tensor]], tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A ReLU or a sum, in place. What is traced for the compiler stays functional."""
+    first, *others = tensors
+    if isinstance(first, _torch.FakeTensor):
+        return function(tensors)
+    first = first if first.requires_grad else first.detach()  # a frozen layer's may be a view, made under `no_grad`
+    return [first.add_(others[0]) if others else first.relu_()]
+
+
+def convert(task: tasks.Convert, values: list[Tensor]) -> list[Tensor]:
+    (tensor,) = values
+    value = task.value
+    if not layer_autograd.is_dense(tensor, value.order) or (task.copy and task.scale == 1):
+        tensor = empty(tuple(tensor.shape), value.order, value.dtype, tensor.device).copy_(tensor)
+    tensor = tensor.to(value.dtype)
+    if task.scale == 1:
+        return [tensor]
+    return [tensor * task.scale if task.copy or isinstance(tensor, _torch.FakeTensor) else tensor.mul_(task.scale)]
+
+
+def update(counters: int, _: Call, values: list[Tensor]) -> list[Tensor]:
+    count = (len(values) - counters) // 2
+    for dtype in dict.fromkeys(buffer.dtype for buffer in values[:count]):
+        pairs = [
+            (b, new) for b, new in zip(values[:count], values[count + counters :], strict=True) if b.dtype == dtype
+        ]
+        _torch.copy_all([buffer for buffer, _ in pairs], [new for _, new in pairs])
+    if counters:
+        _torch.add_to_all(values[count : count + counters], 1)
+    return []
+
+
+@contextlib.contextmanager
+def plain_modes(device: torch.device) -> Any:
+    """A program has its casts and its gradients in it, so none of the caller's modes may apply again."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        _torch.no_function_modes(),
+    ):
+        yield

@@ -1,0 +1,202 @@
+"""The type of split parameters, their gradients and their optimizer state."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from layerwise import _torch
+from layerwise._torch import DTensorSpec, OpOverload, allow_foreach
+from layerwise.errors import LayerwiseError
+from layerwise.runtime.split import assignment, history
+from layerwise.runtime.split.shards import Sharding, dense_strides
+
+
+class SplitTensor(DTensor):
+    """A DTensor that acts as the whole tensor would, in every operator. `dispatch.py` says how."""
+
+    sharding: Sharding
+    # A reshaped or sliced view of a cut tensor holds no data: only that tensor, and how to view its whole.
+    view_of: "tuple[SplitTensor, Callable[[Tensor], Tensor]] | None" = None
+    run_operator: Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]  # set by dispatch.py
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return SplitTensor.run_operator(func, args, kwargs or {})
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        held = "a view" if self.view_of else f"dims={self.sharding.dims}, shard={self._local_tensor}"
+        return f"SplitTensor(shape={tuple(self.shape)}, {held})"
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if self.ndim == 0 else object.__format__(self, format_spec)
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        self.untyped_storage()
+
+    def storage(self) -> NoReturn:
+        self.untyped_storage()
+
+    def untyped_storage(self) -> NoReturn:
+        raise LayerwiseError(
+            "This tensor is split over the ranks, so saving it would write only one rank's part. Call "
+            "`layerwise.full_state_dict(model)` on every rank and save rank 0's result, or use `layerwise.save`, "
+            "which also takes the optimizer."
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        with torch.no_grad():
+            twin = self.clone()
+        if isinstance(self, nn.Parameter):
+            return nn.Parameter(twin, self.requires_grad)
+        twin.grad = copy.deepcopy(self.grad, memo)
+        return twin.requires_grad_(self.requires_grad)
+
+    def requires_grad_(self, mode: bool = True) -> Tensor:
+        """`nn.Parameter` calls this, so every parameter gets the hook, also after `deepcopy` or `Module.to`."""
+        if self.is_leaf and not self._backward_hooks and self.is_floating_point() and not self.is_inference():
+            Tensor.requires_grad_(self, True)
+            self.register_hook(GradientSplitter(self))  # type: ignore[no-untyped-call]
+        return Tensor.requires_grad_(self, mode)
+
+    @property
+    def data(self) -> Tensor:
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined, no-any-return]
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """Whoever holds the old data keeps it, as with a plain tensor. The stock setter changes only the wrapper."""
+        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+            raise LayerwiseError(
+                "Assigning `.data` cannot change a split tensor's shape, dtype or device. Do it before `parallelize`."
+            )
+        sharding, value = self.sharding, value.detach()
+        if self.view_of:
+            self.data.copy_(value)
+        elif type(value) is SplitTensor and not value.view_of and value.sharding.key == sharding.key:
+            history.history_of(sharding.ranks).record("data", sharding.number, ())
+            self._local_tensor = local(wrap_shard(self, value._local_tensor))
+        else:
+            with torch.inference_mode(False):
+                self._local_tensor = torch.empty_like(self._local_tensor).copy_(sharding.take(whole(value)))
+            is_plain = type(value) is not SplitTensor
+            history.history_of(sharding.ranks).record("data", sharding.number, [value] * is_plain)
+            if is_plain:
+                assignment.pair(self._local_tensor, sharding, value)
+
+    def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
+        return _Gather.apply(self)  # type: ignore[no-any-return]
+
+    def to_local(self, *, grad_placements: Any = None) -> Tensor:
+        return self.full_tensor() if self.view_of else super().to_local(grad_placements=grad_placements)
+
+    def tolist(self) -> Any:
+        return whole(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = whole(self).numpy(force=force)
+        array.flags.writeable = False  # a write would not reach the shards
+        return array
+
+
+allow_foreach(SplitTensor)
+
+
+def wrap(shard: Tensor, sharding: Sharding, spec: DTensorSpec) -> SplitTensor:
+    tensor: SplitTensor = SplitTensor.__new__(SplitTensor, shard, spec, requires_grad=False)  # type: ignore[assignment]
+    tensor.sharding = sharding
+    return tensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard, outside autograd and without a copy. A plain tensor is returned as it is."""
+    return tensor._local_tensor if type(tensor) is SplitTensor else tensor
+
+
+def wrap_like(parameter: Tensor, shard: Tensor) -> Tensor:
+    """`shard` as a gradient of `parameter`. It is copied only if its dtype or strides are not the shard's."""
+    if type(parameter) is not SplitTensor:
+        return shard
+    stored = parameter._local_tensor
+    if shard.shape != stored.shape:
+        raise ValueError(f"a shard of shape {tuple(shard.shape)} was given for one of {tuple(stored.shape)}")
+    if shard.stride() != stored.stride() or shard.dtype != stored.dtype:
+        shard = torch.empty_like(stored).copy_(shard)  # fused optimizers walk both in memory order
+    return wrap(shard, parameter.sharding, parameter._spec)
+
+
+def wrap_shard(like: Tensor, shard: Tensor) -> Tensor:
+    """`shard`, of any dtype and on any device, as a tensor that is cut and ordered in memory as `like` is."""
+    if type(like) is not SplitTensor:
+        return shard
+    stored = like._local_tensor
+    if shard.stride() != stored.stride():
+        shard = shard.new_empty_strided(stored.shape, stored.stride()).copy_(shard)
+    spec = like._spec if shard.dtype == stored.dtype else like.sharding.spec(shard.dtype, like.stride())
+    return wrap(shard, like.sharding, spec)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """The whole tensor, outside autograd. Collective if it is cut; otherwise it shares the tensor's memory."""
+    if type(tensor) is not SplitTensor:
+        return tensor
+    if tensor.view_of:
+        base, view = tensor.view_of
+        return view(whole(base))
+    sharding = tensor.sharding
+    if not sharding.is_cut:
+        return tensor._local_tensor
+    history.agree(sharding.ranks, f"a read of a split tensor of shape {tuple(tensor.shape)}")
+    gathered = sharding.gather(tensor._local_tensor)
+    return (
+        gathered
+        if tensor.is_contiguous()
+        else gathered.new_empty_strided(tensor.shape, tensor.stride()).copy_(gathered)
+    )
+
+
+def shard_of(parameter: Tensor, whole_tensor: Tensor) -> Tensor:
+    """A view of the part of `whole_tensor` that this rank holds of `parameter`."""
+    return parameter.sharding.take(whole_tensor) if type(parameter) is SplitTensor else whole_tensor
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: SplitTensor) -> Tensor:
+        return whole(tensor).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+class GradientSplitter:
+    """A use of a parameter outside the model gives each rank a whole gradient of its own. DDP takes their mean."""
+
+    def __init__(self, parameter: SplitTensor) -> None:
+        self.sharding, self.strides = parameter.sharding, parameter.stride()
+        self.keeps_whole: Callable[[], bool] = bool  # whether the model will take the mean itself, later
+
+    def __call__(self, gradient: Tensor | None) -> Tensor | None:
+        sharding = self.sharding
+        if gradient is None:
+            return None
+        is_returned = _torch.is_returned(_torch.current_node())  # by `autograd.grad`, as the rank's own
+        if is_returned or self.keeps_whole():
+            return gradient.full_tensor() if type(gradient) is DTensor else whole(gradient)
+        if type(gradient) is SplitTensor and not gradient.view_of and gradient.sharding.key == sharding.key:
+            return None
+        if type(gradient) is DTensor:  # from `to_local`
+            shard = gradient._local_tensor
+        else:
+            world = sharding.ranks.world
+            mean = (whole(gradient).detach().to_dense() / world.size).contiguous()
+            world.agree(f"the backward of a direct use of a parameter of shape {tuple(sharding.shape)}")
+            dist.all_reduce(mean)
+            shard = sharding.take(mean)
+        stored = shard.new_empty_strided(shard.shape, dense_strides(shard.shape, self.strides)).copy_(shard)
+        return wrap(stored, sharding, sharding.spec(shard.dtype, self.strides))

@@ -1,0 +1,128 @@
+"""Puts a module's weights on the ranks, as a plan stores them."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from layerwise._torch import ensure_subclass_dispatch, ignored_by_ddp, tensor_tables
+from layerwise.errors import LayerwiseError
+from layerwise.runtime.optimizers import guard_optimizers, retire
+from layerwise.runtime.ranks.groups import Ranks
+from layerwise.runtime.split.assignment import let_plain_tensors_take
+from layerwise.runtime.split.dispatch import run_operator
+from layerwise.runtime.split.shards import Sharding, dense_strides, from_rank_0
+from layerwise.runtime.split.tensor import SplitTensor, whole, wrap
+from layerwise.runtime.weights.materialise import materialise
+
+# For each parameter's first name: the dim that each mesh axis cuts, or None for copies. Left out, it is copied.
+Storage = Mapping[str, tuple[int | None, ...]]
+
+
+def distribute(
+    module: nn.Module, ranks: Ranks, storage: Storage, weights: str | os.PathLike[str] | None = None
+) -> dict[nn.Parameter, nn.Parameter]:
+    """Gives `module` rank 0's weights and buffers, on `ranks.device`, and maps its old parameters to the new.
+
+    What is on the meta device comes from `weights`, or else from the module's own initialiser. Collective.
+    """
+    parameters, buffers = dict(module.named_parameters()), dict(module.named_buffers())
+    ranks.world.same("the model", ranks.world.together("parallelize", lambda: _describe(module, parameters | buffers)))
+    ranks.world.same("the order of the model's parameters", [[name] for name in parameters | buffers])
+    ranks.world.same("how parameters are stored", dict(storage))
+    if unknown := storage.keys() - parameters.keys():
+        raise LayerwiseError(f"The plan stores {min(unknown)}, which this model lacks. Plan again for this model.")
+    copies = (None,) * len(ranks.mesh.sizes)
+    shardings = {id(p): _sharding(name, p, ranks, storage.get(name, copies)) for name, p in parameters.items()}
+    split = any(sharding.is_cut for sharding in shardings.values())
+    if split:
+        guard_optimizers()
+        let_plain_tensors_take(SplitTensor, whole)
+        for number, sharding in enumerate(shardings.values()):
+            sharding.number = number
+    places: dict[int, list[tuple[dict[str, Any], str]]] = {}
+    for part in module.modules():
+        for table in tensor_tables(part):
+            for name, tensor in table.items():
+                places.setdefault(id(tensor), []).append((table, name))
+    mapping: dict[nn.Parameter, nn.Parameter] = {}
+
+    def install(old: Tensor, shard: Tensor) -> None:
+        new = shard
+        if isinstance(old, nn.Parameter):
+            new = mapping[old] = _replace(old, shard, shardings[id(old)], split)
+        elif shard.data_ptr() == old.data_ptr() and not old.is_meta:
+            new = old
+        for table, name in places[id(old)]:
+            table[name] = new
+
+    with torch.inference_mode(False), torch.no_grad():
+        filled = set()
+        for old, shard in materialise(module, ranks, shardings, weights):
+            filled.add(id(old))
+            install(old, shard)
+        for old in (*parameters.values(), *buffers.values()):
+            if id(old) not in filled:  # one at a time, so that the device never holds the whole model
+                value = from_rank_0(old, ranks)
+                install(old, shardings[id(old)].take(value) if id(old) in shardings else value)
+    for part in module.modules():
+        if isinstance(part, nn.RNNBase):  # it keeps its own list of the parameters
+            part._flat_weights = [getattr(part, name, None) for name in part._flat_weights_names]
+            if not split:
+                part.flatten_parameters()
+    return mapping
+
+
+def _describe(module: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    if own := tensors.keys() & set(ignored_by_ddp(module)):
+        raise LayerwiseError(
+            f"The model tells DDP to ignore '{min(own)}', but layerwise keeps all parameters and buffers alike on the "
+            "ranks. Take it off that list, or hold it as a plain tensor attribute, which may differ by rank."
+        )
+    for name, tensor in tensors.items():
+        if nn.parameter.is_lazy(tensor):
+            raise LayerwiseError(f"{name} has no shape yet. Call the model once before `parallelize`.")
+        if isinstance(tensor, torch.distributed.tensor.DTensor):
+            raise LayerwiseError(
+                f"{name} is already split. Parallelize a plain model; `layerwise.full_state_dict` gives the weights."
+            )
+    return {
+        name: f"{t.dtype} {tuple(t.shape)}{' on meta' * t.is_meta}{', trainable' * t.requires_grad}"
+        for name, t in tensors.items()
+    }
+
+
+def _sharding(name: str, parameter: Tensor, ranks: Ranks, dims: tuple[int | None, ...]) -> Sharding:
+    if len(dims) == len(ranks.mesh.sizes) and all(dim is None or 0 <= dim < parameter.ndim for dim in dims):
+        sharding = Sharding(ranks, parameter.shape, tuple(dims))
+        if sharding.is_full or not sharding.is_cut:
+            return sharding
+    raise LayerwiseError(
+        f"{name}, of shape {tuple(parameter.shape)}, cannot be cut along dims {dims} over axes of sizes "
+        f"{ranks.mesh.sizes}. Plan again for this model and job."
+    )
+
+
+def _replace(old: nn.Parameter, shard: Tensor, sharding: Sharding, split: bool) -> nn.Parameter:
+    if not split and not old.is_meta:
+        if (old.device, old.data_ptr()) != (shard.device, shard.data_ptr()):
+            old.grad = None
+            old.data = shard
+        return old
+    strides = dense_strides(shard.shape, old.stride())
+    is_view = shard.untyped_storage().nbytes() > shard.nbytes  # it would keep the whole tensor alive
+    if is_view or shard.stride() != strides:
+        shard = shard.new_empty_strided(shard.shape, strides).copy_(shard)
+    if split:
+        shard = wrap(shard, sharding, sharding.spec(shard.dtype, old.stride()))
+        ensure_subclass_dispatch(shard, run_operator)
+    new = nn.Parameter(shard, old.requires_grad)
+    vars(new).update(vars(old))  # marks such as `_no_weight_decay`
+    for hook in (old._backward_hooks or {}).values():
+        new.register_hook(hook)
+    for hook in (old._post_accumulate_grad_hooks or {}).values():
+        new.register_post_accumulate_grad_hook(hook)
+    retire(old)
+    return new

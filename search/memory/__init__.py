@@ -1,0 +1,1 @@
+"""Chooses what to keep, recompute and offload under a budget."""

@@ -1,0 +1,1 @@
+"""Chooses a split for each layer and a storage for each parameter."""

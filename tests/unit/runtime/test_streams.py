@@ -1,0 +1,157 @@
+"""The tape, the scheduler and the plan of memory, on the CPU."""
+
+import math
+import random
+from collections import defaultdict
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from same_as_ddp import batch, small_cnn, wrap
+
+from layerwise.runtime.cuda import arenas as launcher
+from layerwise.runtime.cuda import streams
+from layerwise.runtime.cuda.critical_path import Job, schedule
+from layerwise.runtime.cuda.graphs import Graphed, Pool
+from layerwise.runtime.cuda.placement import Block, Group, place
+from layerwise.runtime.cuda.tape import Buffer, Kernel, View, dependencies, play
+
+
+@pytest.fixture(scope="module")
+def recorded():
+    torch.manual_seed(0)
+    model, x = wrap(small_cnn(), batch(0)), batch(1)
+    output = model(x)
+    (runner,) = model.programs()
+    graphed = Graphed(runner.executor, Pool(), {v: t.detach() for v, t in runner.given([x])[1].items()}, True, {})
+    seed = torch.randn_like(output)
+    graphed.output_gradients[0].copy_(seed)
+    output.backward(seed)
+    for index, kernel in enumerate(graphed.tape.forward + graphed.tape.backward):
+        kernel.seconds = random.Random(index).uniform(2e-6, 3e-5)
+    return graphed, output, [runner.state[value].grad for value in runner.trained]
+
+
+def results(views, storages):
+    return [view.of(storages[view.buffer]) for view in views]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_order_that_keeps_the_dependencies_gives_the_same_result(recorded, seed):
+    graphed, output, gradients = recorded
+    storages, generator = {}, random.Random(seed)
+    for kernels in (graphed.tape.forward, graphed.tape.backward):
+        after, done = dependencies(kernels), set()
+        while len(done) < len(kernels):
+            index = generator.choice([i for i in range(len(kernels)) if i not in done and after[i] <= done])
+            with torch.no_grad():
+                play(kernels[index], storages)
+            done.add(index)
+    torch.testing.assert_close(results(graphed.tape.outputs, storages), [output])
+    torch.testing.assert_close(results(graphed.tape.gradients, storages), gradients)
+
+
+@pytest.mark.parametrize("count", [1, 2, 4, 8])
+def test_a_script_orders_every_dependency_and_every_reuse_of_memory(recorded, monkeypatch, count):
+    monkeypatch.setattr(launcher, "SMALL_BYTES", 0)
+    phases = streams.Timetable(recorded[0].tape, streams.Rates(1e15, 1e13)).phases(count)
+    scripts = streams.scripts(phases)
+    offsets = launcher.Launcher(torch.device("cpu"), scripts, [], placed=True).offsets
+    behind, stamps, users, reuses = defaultdict(set), {}, defaultdict(set), 0
+    for phase, script in zip(phases, scripts, strict=True):
+        for action in script:
+            if isinstance(action, streams.Wait):
+                behind[action.stream] |= stamps[action.kernel]
+            elif isinstance(action, streams.Follow):
+                behind[action.stream] |= behind[action.other]
+            elif isinstance(action, streams.Run):
+                kernel, before = action.kernel, behind[action.stream]
+                assert {phase.kernels[i] for i in phase.after[phase.kernels.index(kernel)]} <= before
+                for buffer in (b for b in streams.own_buffers(kernel.views) if b.size_bytes):
+                    arena, start = offsets[buffer]
+                    for other in (other for other in users if other is not buffer and offsets[other][0] == arena):
+                        if -other.size_bytes < offsets[other][1] - start < buffer.size_bytes:
+                            assert users[other] <= before
+                            reuses += 1
+                    users[buffer].add(kernel)
+                before.add(kernel)
+                stamps[kernel] = set(before)
+        assert set(phase.kernels) <= behind[streams.MAIN]
+    assert reuses > 10
+    assert (len(behind) > 1) == (count > 1)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(st.lists(st.tuples(*[st.integers(1, 9)] * 4, st.sampled_from([1, 4])), min_size=1, max_size=12))
+def test_placed_blocks_that_live_together_do_not_overlap(rows):
+    groups = [Group([Block(0, a, t, t + span), Block(a, b, t, t)], unit) for a, b, t, span, unit in rows]
+    offsets, size_bytes = place(groups)
+    cells = [
+        (offset + block.offset + byte, moment)
+        for offset, group in zip(offsets, groups, strict=True)
+        for block in group.blocks
+        for byte in range(block.size_bytes)
+        for moment in range(block.first, block.last + 1)
+    ]
+    assert len(set(cells)) == len(cells)
+    assert min(cells)[0] >= 0
+    assert max(cells)[0] + 1 == size_bytes
+    assert all(offset % group.alignment == 0 for offset, group in zip(offsets, groups, strict=True))
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.data())
+def test_views_said_not_to_overlap_share_no_element(data):
+    base = torch.arange(4 * 6 * 5).view(4, 6, 5).permute(data.draw(st.permutations(range(3))))
+    bounds = [st.lists(st.integers(0, size), min_size=2, max_size=2).map(sorted) for size in base.shape]
+    a, b = (base[tuple(slice(*data.draw(bound)) for bound in bounds)] for _ in range(2))
+    buffer = Buffer(base.nbytes, base.device)
+    first, second = (View(buffer, t.storage_offset(), tuple(t.shape), t.stride(), t.dtype) for t in (a, b))
+    assert first.overlaps(second) or not set(a.flatten().tolist()) & set(b.flatten().tolist())
+
+
+def test_the_slices_of_a_channels_last_concatenation_are_independent():
+    whole = torch.empty(2, 8, 3, 3).contiguous(memory_format=torch.channels_last)
+    buffer = Buffer(whole.nbytes, whole.device)
+    a, b = (View(buffer, t.storage_offset(), tuple(t.shape), t.stride(), t.dtype) for t in whole.split([3, 5], 1))
+    assert not a.overlaps(b)
+
+
+@pytest.mark.parametrize(("fill", "expected"), [(0.25, 1.0), (0.5, 2.0), (1.0, 4.0)])
+def test_branches_overlap_as_far_as_the_gpu_has_room(fill, expected):
+    jobs = [Job(1.0, fill, set()) for _ in range(4)]
+    assert schedule(jobs, 1, [], set(), set(), math.inf).seconds == pytest.approx(4)
+    assert schedule(jobs, 8, [], set(), set(), math.inf).seconds == pytest.approx(expected)  # four are urgent
+
+
+def test_the_critical_path_is_urgent_and_side_work_is_not():
+    chain = [Job(1.0, 0.5, {index - 1} if index else set()) for index in range(8)]
+    planned = schedule([*chain, Job(1.0, 0.5, {0})], 2, [], set(), set(), math.inf)
+    assert [planned.streams[index] for index in range(9)] == ["urgent 0"] * 8 + ["leisurely 0"]
+    assert planned.seconds == pytest.approx(8)
+
+
+def test_nothing_runs_ahead_of_its_turn_past_the_memory_limit():
+    jobs = [job for b in range(4) for job in (Job(1.0, 0.1, set(), [b]), Job(1.0, 0.1, {2 * b}, [b]))]
+    peaks = [schedule(jobs, 8, [100] * 4, set(), set(), limit).peak_bytes for limit in (100, 200, math.inf)]
+    assert peaks == [100, 200, 400]
+
+
+def test_a_chain_of_nearly_equal_buffers_takes_two_places():
+    sizes = (1001, 1000, 1000, 1001)  # as a vocabulary's scores: padded, dense, their gradient, and that padded
+    _, size_bytes = place([Group([Block(0, size, step, step + 1)], 1) for step, size in enumerate(sizes)])
+    assert size_bytes == 2001
+
+
+def test_a_pause_of_the_host_does_not_count_as_a_kernels_time():
+    rates, view = streams.Rates(1e12, 1e9), View(Buffer(7000, torch.device("cpu")), 0, (7000,), (1,), torch.uint8)
+
+    def seconds(timed, late):
+        kernel = Kernel("copy", print, None, [], [view], seconds=timed, late_seconds=late)
+        return streams.seconds_and_fill(kernel, rates)[0]
+
+    assert seconds(0.02, late=0) == 0.02
+    assert seconds(0.02, late=0.005) == pytest.approx(0.015)
+    assert seconds(0.02, late=0.021) == pytest.approx(1e-5 + streams.RAMP_SECONDS)
+    assert seconds(2e-6, late=0.021) == 2e-6
