@@ -14,8 +14,8 @@ from rich.table import Table
 from torch import nn
 
 from layerwise.errors import LayerwiseError
-from layerwise.launch import progress
-from layerwise.launch.commands import flags, job
+from layerwise.launch import job, progress
+from layerwise.launch.commands import flags
 from layerwise.launch.commands.terminal import print_plan
 from layerwise.launch.models import zoo
 from layerwise.launch.models.sources import Call, Input, Source, loss_of

@@ -10,7 +10,8 @@ import typer
 from torch import nn
 
 from layerwise.errors import LayerwiseError
-from layerwise.launch.commands import flags, job
+from layerwise.launch import job
+from layerwise.launch.commands import flags
 from layerwise.launch.commands.terminal import print_plan
 from layerwise.launch.models import zoo
 from layerwise.launch.models.sources import Input, autocast, check_amp, lay_out, to_channels_last

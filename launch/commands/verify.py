@@ -15,7 +15,8 @@ from rich.table import Column, Table
 from torch import Tensor, nn
 
 from layerwise.errors import LayerwiseError
-from layerwise.launch.commands import flags, job
+from layerwise.launch import job
+from layerwise.launch.commands import flags
 from layerwise.launch.commands.terminal import print_plan
 from layerwise.launch.models.sources import AMP, Call, Source, tensors_in
 from layerwise.plan import Plan
