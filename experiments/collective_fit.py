@@ -21,17 +21,17 @@ from layerwise.cost_model.cluster import Cluster
 from layerwise.cost_model.cluster.calibrate import calibrate
 from layerwise.cost_model.cluster.collectives import Curve, parse_kind
 from layerwise.cost_model.cluster.file import load_cluster, toml_lines
-from layerwise.cost_model.cluster.nccl_tests import Run, read_runs
+from layerwise.cost_model.cluster.nccl_tests import LoggedRun, read_runs
 
 HERE = Path(__file__).parent
 KNOTS_BYTES = 2.0 ** np.array([10, 15, 19, 22, 25, 29])
 CANDIDATES = {"_TREE_FILL": (2, 3, 4, 5, 6, 7), "_TREE_EXPOSED": (0.05, 0.1, 0.15, 0.2)}
 
 
-def read_aiconfigurator(folder: Path, device: str) -> list[Run]:
+def read_aiconfigurator(folder: Path, device: str) -> list[LoggedRun]:
     table = pd.read_csv(next(folder.glob(f"aiconfigurator_{device}_*.csv"))).query("nccl_dtype == 'half'")
     return [
-        Run(
+        LoggedRun(
             parse_kind(name),
             int(ranks),
             1,
@@ -42,22 +42,22 @@ def read_aiconfigurator(folder: Path, device: str) -> list[Run]:
     ]
 
 
-def read_vidur(folder: Path) -> list[Run]:
+def read_vidur(folder: Path) -> list[LoggedRun]:
     """About a thousand noisy sizes a group, reduced to the median of each half doubling."""
     table = pd.read_csv(folder / "vidur_a100_dgx_all_reduce.csv")
     runs = []
     for (ranks, per_node), rows in table.groupby(["num_workers", "devices_per_node"]):
         bins = rows.groupby((2 * np.log2(rows.size_bytes)).round()).median()
         points = tuple(zip(bins.size_bytes, bins.median_ms / 1e3, strict=True))
-        runs.append(Run("all_reduce", int(ranks), int(ranks // per_node), "a100", points))
+        runs.append(LoggedRun("all_reduce", int(ranks), int(ranks // per_node), "a100", points))
     return runs
 
 
-def read_many_nodes() -> dict[str, list[Run]]:
+def read_many_nodes() -> dict[str, list[LoggedRun]]:
     """By source. A run's device is the preset that stands for it."""
     return {
         name: [
-            Run(
+            LoggedRun(
                 run["kind"],
                 8 * run["nodes"],
                 run["nodes"],
@@ -70,7 +70,7 @@ def read_many_nodes() -> dict[str, list[Run]]:
     }
 
 
-def fit(run: Run, knots: np.ndarray) -> Curve:
+def fit(run: LoggedRun, knots: np.ndarray) -> Curve:
     """The line through `knots`, straight between them, with the least squared relative error."""
     sizes, seconds = np.array(run.rows).T
     basis = np.stack([np.interp(sizes, knots, unit) for unit in np.eye(len(knots))], axis=1)
@@ -98,7 +98,7 @@ def write_presets(folder: Path) -> None:
     )
 
 
-def errors(cluster: Cluster, runs: list[Run]) -> np.ndarray:
+def errors(cluster: Cluster, runs: list[LoggedRun]) -> np.ndarray:
     return np.array(
         [abs(cluster.seconds(run.kind, size, run.ranks, run.nodes) / t - 1) for run in runs for size, t in run.rows]
     )
@@ -139,7 +139,7 @@ def many_node_checks(folder: Path) -> Iterator[tuple[str, str, np.ndarray]]:
     logs = [run for name in ("1node_8gpu", "10node_10gpu") for run in read_runs(folder / f"nccltests_h100_{name}.log")]
     clusters = {"h100": calibrate(load_cluster("h100:10x8"), logs), "a100": load_cluster("a100:2x8")}
 
-    def of(runs: list[Run]) -> np.ndarray:
+    def of(runs: list[LoggedRun]) -> np.ndarray:
         return np.concatenate([errors(clusters[run.device], [run]) for run in runs])
 
     sources = read_many_nodes()

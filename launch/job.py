@@ -12,7 +12,7 @@ from torch import nn
 from layerwise.errors import LayerwiseError
 from layerwise.launch.api import parallelize
 from layerwise.launch.models import zoo
-from layerwise.launch.models.sources import Call
+from layerwise.launch.models.sources import ExampleCall
 from layerwise.runtime.module.parallel import ParallelModule
 from layerwise.runtime.ranks.groups import world
 
@@ -33,7 +33,7 @@ def blaming_the_input() -> Iterator[None]:
         raise LayerwiseError(f"The model cannot run on this input: {zoo.summary(error)}. Check --input.") from error
 
 
-def wrap(model: nn.Module, call: Call, options: Mapping[str, Any]) -> ParallelModule:
+def wrap(model: nn.Module, call: ExampleCall, options: Mapping[str, Any]) -> ParallelModule:
     """`parallelize`, except that a model which cannot run the call is refused now, and not at its first step."""
     args, kwargs = call
     with warnings.catch_warnings(record=True) as caught:

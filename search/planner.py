@@ -10,7 +10,7 @@ import torch
 from layerwise.cost_model.cluster import Cluster
 from layerwise.cost_model.measure.profiler import Profiler, Track
 from layerwise.cost_model.simulate.compute import ComputeModel
-from layerwise.cost_model.simulate.links import Links
+from layerwise.cost_model.simulate.links import LinkModel
 from layerwise.cost_model.simulate.simulator import Simulator
 from layerwise.cost_model.simulate.timing import Timing
 from layerwise.errors import LayerwiseError
@@ -62,7 +62,7 @@ class Candidate:
 
 
 def simulator_for(cluster: Cluster, mesh: Mesh, fused: bool, optimizer: str) -> Simulator:
-    return Simulator(Timing(ComputeModel(cluster.device, fused), Links(cluster, mesh)), optimizer)
+    return Simulator(Timing(ComputeModel(cluster.device, fused), LinkModel(cluster, mesh)), optimizer)
 
 
 class Planner:

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from layerwise.cost_model.cluster import Cluster
 from layerwise.cost_model.cluster.collectives import Curve, Kind, Link
-from layerwise.cost_model.cluster.nccl_tests import Run
+from layerwise.cost_model.cluster.nccl_tests import LoggedRun
 from layerwise.cost_model.cluster.presets import smallest_variant
 
 
-def calibrate(cluster: Cluster, runs: Iterable[Run]) -> Cluster:
+def calibrate(cluster: Cluster, runs: Iterable[LoggedRun]) -> Cluster:
     """Runs on one node set the node's links, and runs with one rank on each node the network's.
 
     Runs that use both tiers correct the model for such groups. A tier that no run used keeps its figures.
@@ -33,7 +33,7 @@ def calibrate(cluster: Cluster, runs: Iterable[Run]) -> Cluster:
     return cluster
 
 
-def _curves(runs: Iterable[Run]) -> list[Curve]:
+def _curves(runs: Iterable[LoggedRun]) -> list[Curve]:
     """One curve for each collective and group. A size that was timed several times takes the median."""
     times: dict[tuple[Kind, int, int], dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:

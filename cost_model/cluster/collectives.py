@@ -97,7 +97,7 @@ class Curve:
 
 
 @dataclass(frozen=True, eq=False)
-class Timing:
+class CollectiveTime:
     """One collective over one number of ranks: a latency, and a piecewise linear transfer time."""
 
     latency_seconds: float
@@ -142,22 +142,22 @@ class Link:
         }
         return peaks["all_reduce"] > 1.2 * max(peaks["all_gather"], peaks["reduce_scatter"]) > 0
 
-    def timing(self, kind: str, ranks: int) -> Timing:
+    def timing(self, kind: str, ranks: int) -> CollectiveTime:
         if (kind, ranks) not in self._timings:
             self._timings[kind, ranks] = self._build_timing(kind, ranks)
         return self._timings[kind, ranks]
 
     @cached_property
-    def _timings(self) -> dict[tuple[str, int], Timing]:
+    def _timings(self) -> dict[tuple[str, int], CollectiveTime]:
         return {}
 
     def _latency(self, kind: str, ranks: int) -> float:
         return max(self.launch_seconds + self.hop_seconds * hops(kind, ranks), 1e-12)
 
-    def _build_timing(self, kind: str, ranks: int) -> Timing:
+    def _build_timing(self, kind: str, ranks: int) -> CollectiveTime:
         if not self.curves:
             ends = np.array([0, _FAR_BYTES])
-            return Timing(self._latency(kind, ranks), ends, ends / self.bytes_per_second)
+            return CollectiveTime(self._latency(kind, ranks), ends, ends / self.bytes_per_second)
         best = min((curve.kind for curve in self.curves), key=_STAND_INS[kind].index)
         curves = sorted((curve for curve in self.curves if curve.kind == best), key=lambda curve: curve.ranks)
         below = next((curve for curve in reversed(curves) if curve.ranks <= ranks), curves[0])
@@ -168,13 +168,13 @@ class Link:
         # Between two measured group sizes, take a power law: on PCIe, bandwidth falls severalfold with each doubling.
         weight = math.log(ranks / below.ranks) / math.log(above.ranks / below.ranks)
         sent = np.union1d(low.sent_bytes, high.sent_bytes)
-        return Timing(
+        return CollectiveTime(
             low.latency_seconds ** (1 - weight) * high.latency_seconds**weight,
             sent,
             low.transfer(sent) ** (1 - weight) * high.transfer(sent) ** weight,
         )
 
-    def _from_curve(self, curve: Curve, kind: str, ranks: int) -> Timing:
+    def _from_curve(self, curve: Curve, kind: str, ranks: int) -> CollectiveTime:
         sent, seconds = bytes_sent(curve.kind, np.array(curve.sizes_bytes), curve.ranks), np.array(curve.seconds)
         # Noise only adds time, so a size that took longer than a larger one takes the larger one's time.
         seconds = np.minimum.accumulate(seconds[::-1])[::-1]
@@ -186,7 +186,7 @@ class Link:
         # Below the curve, the time lost against the peak rate shrinks as the root of the size.
         below = 4.0 ** np.arange(-6, 0)
         lost = max(transfer[0] - sent[0] / rate, 0)
-        return Timing(
+        return CollectiveTime(
             float(latency * self._latency(kind, ranks) / modelled),
             np.concatenate([[0], sent[0] * below, sent, [_FAR_BYTES]]),
             np.concatenate(

@@ -23,7 +23,7 @@ _RESULT = re.compile(r"n/a|\d[\d.,]*(?:e[+-]?\d+)?")
 
 
 @dataclass(frozen=True)
-class Run:
+class LoggedRun:
     """One run of one program: (size in bytes, seconds) for each row."""
 
     kind: Kind
@@ -52,7 +52,7 @@ class _Section:
     rows: list[_Row] = field(default_factory=list)
 
 
-def read_runs(path: str | os.PathLike[str]) -> list[Run]:
+def read_runs(path: str | os.PathLike[str]) -> list[LoggedRun]:
     """The runs in a log. Programs that layerwise has no use for, such as broadcast, are skipped."""
     sections = [s for s in _sections(read_text(path, "nccl-tests log", LIMIT_BYTES), str(path)) if s.rows]
     runs = [run for section in sections if (run := _run(section, str(path)))]
@@ -119,7 +119,7 @@ def _without_debug(line: str, section: _Section) -> str:
     return "" if " " not in head else re.sub(r"(?<!n/)[a-z][\w.-]*$", "", head)
 
 
-def _run(section: _Section, path: str) -> Run | None:
+def _run(section: _Section, path: str) -> LoggedRun | None:
     where, ranks = f"{path}, line {section.line}", len(section.hosts)
     if section.program and not parse_kind(section.program):
         return None
@@ -141,7 +141,7 @@ def _run(section: _Section, path: str) -> Run | None:
             f"{path}, line {row.line}: busbw does not fit {kind} over {ranks} ranks. Pass the whole, unedited output."
         )
     rows = tuple((float(row.size_bytes), seconds) for row, seconds, _, _ in timed)
-    return Run(kind, ranks, len(set(section.hosts.values())), frozenset(section.devices - {""}), rows)
+    return LoggedRun(kind, ranks, len(set(section.hosts.values())), frozenset(section.devices - {""}), rows)
 
 
 def _figures(row: _Row, section: _Section, path: str) -> tuple[float, float, float]:

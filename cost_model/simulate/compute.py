@@ -85,7 +85,7 @@ def suits_winograd(layer: Layer) -> bool:
     return {layer.arguments["groups"], *layer.arguments["stride"], *layer.arguments["dilation"]} == {1}
 
 
-class Shape(NamedTuple):
+class Outline(NamedTuple):
     """What an estimate needs of a layer."""
 
     tensors: list[tuple[int, tuple[str, ...], bool]]  # operands, then results: bytes, factors, and if per replica
@@ -100,10 +100,10 @@ class ComputeModel:
         self.measured: dict[tuple[Hashable, Work], Times] = {}
         # Measured over estimated, by signature, for the splits that were not timed themselves.
         self.corrections: dict[int, Times] = {}
-        self._shapes: dict[Hashable, Shape] = {}
+        self._shapes: dict[Hashable, Outline] = {}
         self._estimates: dict[tuple[Hashable, Work], Times] = {}
 
-    def shape(self, layer: Layer) -> Shape:
+    def shape(self, layer: Layer) -> Outline:
         kind = kind_of(layer)
         if kind not in self._shapes:
             dims = [operand_spans(layer, i) for i in range(len(layer.operands))]
@@ -113,7 +113,7 @@ class ComputeModel:
                 for value, spans in zip((*layer.operands, *layer.results), dims, strict=True)
             ]
             matrix = tuple(factor for factor in ("channel", "reduce") if layer.rule.sizes.get(factor, 1) > 1)
-            self._shapes[kind] = Shape(tensors, folds(layer) or vectorises(layer), matrix)
+            self._shapes[kind] = Outline(tensors, folds(layer) or vectorises(layer), matrix)
         return self._shapes[kind]
 
     def tensor_bytes(self, layer: Layer, work: Work) -> list[float]:

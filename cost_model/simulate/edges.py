@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from layerwise.bounded import bounded_cache
-from layerwise.cost_model.simulate.links import KINDS, Floats, Integers, Links, mask_of
+from layerwise.cost_model.simulate.links import KINDS, Floats, Integers, LinkModel, mask_of
 from layerwise.graph.layout import Cut
 from layerwise.mesh import Mesh
 from layerwise.program.routes import meet
@@ -50,7 +50,7 @@ def meetings(sources: tuple[Cut, ...], targets: tuple[Cut, ...], mesh: Mesh) -> 
     return masks, np.array([[meeting[1:] for meeting in row] for row in found], dtype=np.float64)
 
 
-def transfer(source: Side, target: Side, itemsize: int, links: Links, bucketed: bool = False) -> Cost:
+def transfer(source: Side, target: Side, itemsize: int, links: LinkModel, bucketed: bool = False) -> Cost:
     """From each of the source's layouts, partial sums included, to each of the target's.
 
     A `bucketed` tensor travels with others, and pays for its share of a full bucket.

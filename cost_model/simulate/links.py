@@ -18,7 +18,7 @@ def mask_of(axes: Axes) -> int:
     return sum(1 << axis for axis in axes)
 
 
-class Links:
+class LinkModel:
     """A set of axes is a bit mask here."""
 
     def __init__(self, cluster: Cluster, mesh: Mesh) -> None:

@@ -21,7 +21,7 @@ from layerwise.program.tasks import (
     Task,
 )
 from layerwise.runtime.cuda.arenas import PAGE_BYTES, SMALL_BYTES
-from layerwise.runtime.cuda.critical_path import Job, schedule
+from layerwise.runtime.cuda.critical_path import Activity, schedule
 from layerwise.runtime.cuda.streams import LEAST_FILL, RAMP_SECONDS
 
 
@@ -188,7 +188,7 @@ class Simulator:
         seconds, _ = self.timing.of(program)
         totals = dict.fromkeys(counts, 0.0)
         for tasks in (program.forward, program.backward):
-            jobs: list[Job] = []
+            jobs: list[Activity] = []
             makers: dict[Slot, set[int]] = {}
             for task in tasks:
                 after = set().union(*(makers.get(slot, ()) for slot in task.reads))
@@ -199,7 +199,7 @@ class Simulator:
                     makers.update(dict.fromkeys(writes, {len(jobs)} if own else after))
                     if own:
                         part = own / len(groups)
-                        jobs.append(Job(part, max(LEAST_FILL, part / (part + RAMP_SECONDS)), after))
+                        jobs.append(Activity(part, max(LEAST_FILL, part / (part + RAMP_SECONDS)), after))
             for window in windows(jobs):
                 alone = sum(job.seconds for job in window)
                 for count in counts:
@@ -207,10 +207,10 @@ class Simulator:
         return totals
 
 
-def windows(jobs: list[Job]) -> list[list[Job]]:
+def windows(jobs: list[Activity]) -> list[list[Activity]]:
     """Scheduling takes time quadratic in the jobs that are ready, so a long run is scheduled a stretch at a time."""
     return [
-        [Job(j.seconds, j.fill, {i - start for i in j.after if i >= start}) for j in jobs[start : start + WINDOW]]
+        [Activity(j.seconds, j.fill, {i - start for i in j.after if i >= start}) for j in jobs[start : start + WINDOW]]
         for start in range(0, len(jobs), WINDOW)
     ]
 

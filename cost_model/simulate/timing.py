@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from layerwise.cost_model.simulate.compute import ComputeModel, work_of
-from layerwise.cost_model.simulate.links import KINDS, Links, mask_of
+from layerwise.cost_model.simulate.links import KINDS, LinkModel, mask_of
 from layerwise.graph.ir import Layer
 from layerwise.graph.kernels.blocked_stem import LANES
 from layerwise.graph.rules.common import per_dim
@@ -110,7 +110,7 @@ def overlap_bytes(task: Task) -> float:
 
 
 class Timing:
-    def __init__(self, compute: ComputeModel, links: Links) -> None:
+    def __init__(self, compute: ComputeModel, links: LinkModel) -> None:
         self.compute, self.links, self.fused, self.device = compute, links, compute.fused, compute.device
         self.tensor_seconds = self.device.kernel_seconds + EAGER_TENSOR_SECONDS * (self.device.kind == "cpu")
 

@@ -18,7 +18,7 @@ from layerwise.launch import job, progress
 from layerwise.launch.commands import flags
 from layerwise.launch.commands.terminal import print_plan
 from layerwise.launch.models import zoo
-from layerwise.launch.models.sources import Call, Input, Source, loss_of
+from layerwise.launch.models.sources import ExampleCall, Input, Source, loss_of
 from layerwise.plan import Plan
 from layerwise.runtime.ranks.groups import join, world
 from layerwise.units import format_seconds
@@ -50,7 +50,7 @@ class Entrant:
         }
 
 
-def _ddp(source: Source, call: Call, device: torch.device) -> nn.Module:
+def _ddp(source: Source, call: ExampleCall, device: torch.device) -> nn.Module:
     model = source.build(device)
     with source.autocast(device):
         loss = loss_of(model(*call[0], **call[1]))
@@ -60,7 +60,7 @@ def _ddp(source: Source, call: Call, device: torch.device) -> nn.Module:
     return nn.parallel.DistributedDataParallel(model, find_unused_parameters=unused, gradient_as_bucket_view=True)
 
 
-def _fsdp2(source: Source, call: Call, device: torch.device) -> nn.Module:
+def _fsdp2(source: Source, call: ExampleCall, device: torch.device) -> nn.Module:
     from torch.distributed.fsdp import fully_shard  # slow to import
 
     model = replace(source, channels_last=False).build(device)  # it refuses parameters that are not contiguous
@@ -80,13 +80,13 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
         yield from [child] if isinstance(module, nn.Sequential | nn.ModuleList) and not is_list else _blocks(child)
 
 
-def _compiled(source: Source, call: Call, device: torch.device) -> nn.Module:
+def _compiled(source: Source, call: ExampleCall, device: torch.device) -> nn.Module:
     mode = "reduce-overhead" if device.type == "cuda" else None
     return cast(nn.Module, torch.compile(source.build(device), mode=mode))
 
 
 # Each rival's builder, and the plan's baseline that predicts it.
-Rivals = dict[str, tuple[Callable[[Source, Call, torch.device], nn.Module], str | None]]
+Rivals = dict[str, tuple[Callable[[Source, ExampleCall, torch.device], nn.Module], str | None]]
 ON_MANY_RANKS: Rivals = {"ddp": (_ddp, "data"), "fsdp2": (_fsdp2, "sharded")}
 ON_ONE_RANK: Rivals = {"eager": (lambda source, _, device: source.build(device), None), "compile": (_compiled, None)}
 
@@ -164,7 +164,7 @@ def race(
 
 
 def _stepper(
-    model: nn.Module, optimizer: torch.optim.Optimizer, call: Call, source: Source, device: torch.device
+    model: nn.Module, optimizer: torch.optim.Optimizer, call: ExampleCall, source: Source, device: torch.device
 ) -> Callable[[], None]:
     def step() -> None:
         with source.autocast(device):

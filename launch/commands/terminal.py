@@ -31,7 +31,7 @@ def print_line(line: str, style: str = "") -> None:
     _console().print(_text(line, style), soft_wrap=True)
 
 
-def print_table(table: plan_text.Table, styles: Mapping[str, Mapping[str, str]] | None = None) -> None:
+def print_table(table: plan_text.TextTable, styles: Mapping[str, Mapping[str, str]] | None = None) -> None:
     """`styles` colours words, by column."""
     drawn = Table(box=None, pad_edge=False)
     for index, name in enumerate(table.header):

@@ -18,7 +18,7 @@ from layerwise.errors import LayerwiseError
 from layerwise.launch import job
 from layerwise.launch.commands import flags
 from layerwise.launch.commands.terminal import print_plan
-from layerwise.launch.models.sources import AMP, Call, Source, tensors_in
+from layerwise.launch.models.sources import AMP, ExampleCall, Source, tensors_in
 from layerwise.plan import Plan
 from layerwise.runtime.module.parallel import ParallelModule
 from layerwise.runtime.ranks.groups import join, world
@@ -34,7 +34,7 @@ FLOOR, AMP_FLOOR = 1e-3, 5e-2
 
 
 @dataclass(frozen=True)
-class Row:
+class Difference:
     kind: str
     tensors: int
     error: float
@@ -78,7 +78,7 @@ def verify(
         raise typer.Exit(1)
 
 
-def compare(source: Source, options: Mapping[str, Any]) -> tuple[Plan, list[Row], bool]:
+def compare(source: Source, options: Mapping[str, Any]) -> tuple[Plan, list[Difference], bool]:
     """The plan, the worst error of each kind of result on any rank, and whether the plan's program ran."""
     device, ranks = join(), world()
     torch.manual_seed(0)
@@ -118,7 +118,7 @@ def without_dropout(model: nn.Module) -> nn.Module:
     return model.train()
 
 
-def _doubled(call: Call) -> Call:
+def _doubled(call: ExampleCall) -> ExampleCall:
     def double(value: Any) -> Any:
         return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
 
@@ -134,7 +134,7 @@ def _from_rank_0(tensor: Tensor) -> None:
 
 
 @torch.no_grad()
-def _require_repeatable(model: nn.Module, call: Call) -> None:
+def _require_repeatable(model: nn.Module, call: ExampleCall) -> None:
     first, second = (tensors_in(one(*call[0], **call[1])) for one in (copy.deepcopy(model), model))
     same = all(torch.allclose(a, b, 1e-3, 1e-5, equal_nan=True) for a, b in zip(first, second, strict=True))
     if not all(world().exchange("a check for randomness", same)):
@@ -144,7 +144,7 @@ def _require_repeatable(model: nn.Module, call: Call) -> None:
         )
 
 
-def _results(model: nn.Module, calls: list[Call], source: Source, device: torch.device) -> Results:
+def _results(model: nn.Module, calls: list[ExampleCall], source: Source, device: torch.device) -> Results:
     """Forward and backward on each call, then an optimizer step. A plain model is synchronised as DDP would."""
     module = model.module if isinstance(model, ParallelModule) else model
     optimizer = job.make_optimizer("sgd", model, 0.1, fused=False)
@@ -201,12 +201,14 @@ def _errors(got: Results, want: Results, share: float) -> dict[str, dict[str, fl
     return errors
 
 
-def _worst(kind: str, errors: Mapping[str, float], allowed: Mapping[str, float]) -> Row:
+def _worst(kind: str, errors: Mapping[str, float], allowed: Mapping[str, float]) -> Difference:
     if overflows := [name for name, bound in allowed.items() if math.isinf(bound)]:
         raise LayerwiseError(f"The plain model's {kind} overflow at {overflows[0]}. Verify it in another precision.")
-    rows = [Row(kind, len(errors), error, allowed[name], name if error else "") for name, error in errors.items()]
+    rows = [
+        Difference(kind, len(errors), error, allowed[name], name if error else "") for name, error in errors.items()
+    ]
 
-    def share(row: Row) -> float:
+    def share(row: Difference) -> float:
         return row.error / row.allowed
 
     return max(world().exchange("the errors", max(rows, key=share)), key=share)

@@ -16,8 +16,8 @@ from layerwise.errors import LayerwiseError
 from layerwise.launch.models import zoo
 from layerwise.units import format_bytes
 
-Device = torch.device | str
-Call = tuple[tuple[Tensor, ...], dict[str, Any]]
+DeviceLike = torch.device | str
+ExampleCall = tuple[tuple[Tensor, ...], dict[str, Any]]
 
 AMP = {"bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPES = AMP | {"fp32": torch.float32, "fp64": torch.float64}
@@ -144,7 +144,7 @@ class Source:
         scaled = (replace(one, shape=(max(1, round(one.shape[0] * factor)), *one.shape[1:])) for one in inputs)
         return replace(self, inputs=tuple(map(str, scaled)))
 
-    def build(self, device: Device, classes: int | None = None) -> nn.Module:
+    def build(self, device: DeviceLike, classes: int | None = None) -> nn.Module:
         """The model with fresh weights. One that cannot be built on the meta device is built on the CPU instead."""
         if torch.device(device).type == "meta":
             with contextlib.suppress(Exception), torch.device("meta"):  # a constructor may read a tensor's values
@@ -152,7 +152,7 @@ class Source:
             device = "cpu"
         return lay_out(zoo.build(self.model, classes).to(device), self.channels_last)
 
-    def example(self, device: Device, seed: int = 0) -> Call:
+    def example(self, device: DeviceLike, seed: int = 0) -> ExampleCall:
         """Random arguments, which depend only on the seed."""
         inputs, fixed = [Input.parse(text) for text in self.inputs], dict[str, Any]()
         if zoo.library_of(self.model) == "hf":
@@ -163,7 +163,7 @@ class Source:
             drawn = [(keyword, to_channels_last(tensor)) for keyword, tensor in drawn]
         return tuple(t for keyword, t in drawn if not keyword), {keyword: t for keyword, t in drawn if keyword} | fixed
 
-    def autocast(self, device: Device) -> contextlib.AbstractContextManager[Any]:
+    def autocast(self, device: DeviceLike) -> contextlib.AbstractContextManager[Any]:
         return autocast(self.amp, device)
 
 
@@ -172,7 +172,7 @@ def check_amp(amp: str | None) -> None:
         raise LayerwiseError(f"Unknown precision {amp!r:.40} for --amp. Use {' or '.join(AMP)}.")
 
 
-def autocast(amp: str | None, device: Device) -> contextlib.AbstractContextManager[Any]:
+def autocast(amp: str | None, device: DeviceLike) -> contextlib.AbstractContextManager[Any]:
     if amp is None:
         return contextlib.nullcontext()
     return torch.autocast("cuda" if torch.device(device).type == "cuda" else "cpu", AMP[amp])

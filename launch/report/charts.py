@@ -7,7 +7,7 @@ from typing import NamedTuple
 from layerwise.graph.factors import LABELS
 from layerwise.launch.report.trace import kind_of, lanes_of
 from layerwise.plan import Plan
-from layerwise.plan.text import Layer, compute_seconds, counted, printable, split_text
+from layerwise.plan.text import PlannedLayer, compute_seconds, counted, printable, split_text
 from layerwise.units import format_bytes, format_seconds
 
 WIDTH = 1000
@@ -19,7 +19,7 @@ MOST_NAMED = 84  # a graph of more layers draws them as unnamed cells
 NAME_LETTERS = 19
 
 
-class Box(NamedTuple):
+class Rectangle(NamedTuple):
     x: float
     y: float
     width: float
@@ -35,7 +35,7 @@ class Label(NamedTuple):
 
 
 class Mark(NamedTuple):
-    boxes: list[Box]
+    boxes: list[Rectangle]
     tip: str
     link: str = ""
 
@@ -73,8 +73,8 @@ def graph(plan: Plan) -> Drawing:
     positions = {layer["name"]: index for index, layer in enumerate(plan.layers)}
     for index, layer in enumerate(plan.layers):
         x, y = corner(index)
-        boxes = _stripes(layer, Box(x, y, pitch - gap, height, "whole"))
-        boxes += [Box(x, y + height - 3, pitch - gap, 3, "sharded")] * bool(layer.get("sharded"))
+        boxes = _stripes(layer, Rectangle(x, y, pitch - gap, height, "whole"))
+        boxes += [Rectangle(x, y + height - 3, pitch - gap, 3, "sharded")] * bool(layer.get("sharded"))
         tip = f"{layer['name']}: {layer['op']}, {split_text(layer['split'])}, {format_seconds(compute_seconds(layer))}"
         drawing.marks.append(Mark(boxes, printable(tip), f"layer-{index}"))
         if named:
@@ -98,7 +98,7 @@ def graph(plan: Plan) -> Drawing:
     return drawing
 
 
-def _stripes(layer: Layer, box: Box) -> list[Box]:
+def _stripes(layer: PlannedLayer, box: Rectangle) -> list[Rectangle]:
     """A stripe for each factor, as wide as its share of the mesh's axes. Work is repeated along the rest."""
     boxes, x = [], box.x
     for label in (*LABELS, None):
@@ -125,7 +125,7 @@ def timeline(plan: Plan) -> Drawing:
             name, start, stop = max(events, key=lambda event: event[2] - event[1])
             busy = sum(event[2] - event[1] for event in events)
             x, width = _x(events[0][1], end), max(PLOT * share(busy, end), 0.3)
-            box = Box(x, row * LANE_HEIGHT + 3, width - 0.5 * (width > 4), 22, kind_of(name).replace(" ", "-"))
+            box = Rectangle(x, row * LANE_HEIGHT + 3, width - 0.5 * (width > 4), 22, kind_of(name).replace(" ", "-"))
             more = f", and {counted(len(events) - 1, 'shorter event')}" * (len(events) > 1)
             drawing.marks.append(Mark([box], f"{printable(name)}: {format_seconds(stop - start)}{more}"))
     return drawing

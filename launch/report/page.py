@@ -12,7 +12,7 @@ from layerwise.launch.report.trace import kind_of
 from layerwise.launch.report.what_if import WhatIf, cluster_of
 from layerwise.plan import Plan
 from layerwise.plan import text as plan_text
-from layerwise.plan.text import Layer, Table, compute_seconds, printable, split_text
+from layerwise.plan.text import PlannedLayer, TextTable, compute_seconds, printable, split_text
 from layerwise.units import format_bytes, format_rate, format_seconds
 
 if TYPE_CHECKING:
@@ -67,9 +67,9 @@ def _shares(figures: list[float]) -> list[float]:
     return [charts.share(figure, max(figures)) for figure in figures]
 
 
-def _costliest(plan: Plan) -> list[Layer]:
+def _costliest(plan: Plan) -> list[PlannedLayer]:
     """Alike layers of a repeated block would fill the list, so the first stands for them all."""
-    kinds: dict[str, list[Layer]] = {}
+    kinds: dict[str, list[PlannedLayer]] = {}
     for layer in sorted(plan.layers, key=lambda layer: -compute_seconds(layer) - layer.get("transfer_seconds", 0)):
         kind = layer["op"], layer["shape"], layer["axes"], layer.get("parameter_bytes")
         kinds.setdefault(str(kind), []).append(layer)
@@ -77,8 +77,8 @@ def _costliest(plan: Plan) -> list[Layer]:
     return [{**first, "name": first["name"] + f" (and {len(rest)} alike)" * bool(rest)} for first, *rest in alike]
 
 
-def _layer_table(plan: Plan, layers: Sequence[Layer]) -> Table:
-    def row(layer: Layer) -> tuple[str, ...]:
+def _layer_table(plan: Plan, layers: Sequence[PlannedLayer]) -> TextTable:
+    def row(layer: PlannedLayer) -> tuple[str, ...]:
         rival, saved = (
             layer.get("runner_up"),
             [format_bytes(layer.get("saved_bytes", 0))] * bool(layer.get("saved_bytes")),
@@ -101,20 +101,20 @@ def _layer_table(plan: Plan, layers: Sequence[Layer]) -> Table:
         )
 
     header = ("layer", "operator", "split", "runner-up, and why it lost", "compute", "transfer", "sent")
-    return Table((*header, "parameters", "saved"), [row(layer) for layer in layers], 4)
+    return TextTable((*header, "parameters", "saved"), [row(layer) for layer in layers], 4)
 
 
-def _link_table(plan: Plan, cluster: Cluster) -> Table:
+def _link_table(plan: Plan, cluster: Cluster) -> TextTable:
     rows: list[tuple[str, ...]] = []
     for tier, link in cluster.links.items():
         size_bytes = plan.forecast.get("link_bytes", {}).get(tier, 0)
         cards = f" a card, {cluster.cards or cluster.per_node:.3g} on each node" if tier == "network" else ""
         sizes = (format_bytes(size_bytes / count) for count in (1, cluster.nodes, cluster.ranks))
         rows.append((LINK_NAMES[tier], format_rate(link.bytes_per_second) + cards, *sizes))
-    return Table(("link", "bandwidth", "sent in all", "by each node", "by each rank"), rows, 2)
+    return TextTable(("link", "bandwidth", "sent in all", "by each node", "by each rank"), rows, 2)
 
 
-def _input_table(plan: Plan, cluster: Cluster) -> Table:
+def _input_table(plan: Plan, cluster: Cluster) -> TextTable:
     def origin(measured: bool) -> str:
         return "measured" if measured else "estimated"
 
@@ -124,4 +124,4 @@ def _input_table(plan: Plan, cluster: Cluster) -> Table:
     layers = plan_text.origins(plan)["layer times"]
     rows.append(("layer times", layers, "from the device's figures" if layers == "estimated" else "timed on a device"))
     rows.append(("fused kernels, loss and optimizer", "estimated", "from the bytes that they read and write"))
-    return Table(("input", "origin", "source"), rows, 3)
+    return TextTable(("input", "origin", "source"), rows, 3)

@@ -10,7 +10,7 @@ from layerwise.launch.report.what_if import WhatIf
 from layerwise.plan import Plan
 from layerwise.plan import file as plan_file
 from layerwise.plan import text as plan_text
-from layerwise.plan.text import Layer, printable, split_text
+from layerwise.plan.text import PlannedLayer, printable, split_text
 from layerwise.units import format_seconds
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ TIE_SECONDS = 2e-7  # the search's own nudge towards plainer splits stays below 
 FORMULA = r"^(?=\s*[=+\-@＝＋－＠])"  # noqa: RUF001  # what a spreadsheet would evaluate
 
 
-def why_it_lost(plan: Plan, layer: Layer) -> str:
+def why_it_lost(plan: Plan, layer: PlannedLayer) -> str:
     """The runner-up against the chosen split, with the neighbouring layers left as they are."""
     if not (rival := layer.get("runner_up")):
         return "no other split is a candidate" if layer.get("has_rule", True) else "the operator has no rule"

@@ -16,12 +16,12 @@ from layerwise.launch import progress
 from layerwise.launch.api import device_of, example_call, find_plan
 from layerwise.plan import Plan
 from layerwise.plan import text as plan_text
-from layerwise.plan.text import Table, printable, ratio
+from layerwise.plan.text import TextTable, printable, ratio
 from layerwise.search.options import Options
 from layerwise.units import format_bytes, format_seconds
 
-Call = tuple[Sequence[Any], Mapping[str, Any]]
-Batches = Callable[[int], Call]  # the example call with so many times the batch
+GivenCall = tuple[Sequence[Any], Mapping[str, Any]]
+ScaledCall = Callable[[int], GivenCall]  # the example call with so many times the batch
 
 SCALES = (0.25, 0.5, 1, 2)  # of the plan's ranks
 PRECISIONS = {"bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -49,7 +49,7 @@ class WhatIf:
     sensitivity: list[Case] = field(default_factory=list)
     missing: str = ""  # why there are no cases
 
-    def scaling_table(self) -> Table:
+    def scaling_table(self) -> TextTable:
         first = next((case for case in self.scaling if not case.refusal), None)
 
         def speed_up(case: Case) -> str:
@@ -57,7 +57,7 @@ class WhatIf:
 
         return _table("scaling", self.scaling, {f"speed-up over {first.ranks if first else 1}": speed_up})
 
-    def sensitivity_table(self) -> Table:
+    def sensitivity_table(self) -> TextTable:
         columns: dict[str, Callable[[Case], str]] = {
             "speed": lambda case: ratio(case.batches_per_second, self.sensitivity[0].batches_per_second),
             "new splits": lambda case: str(case.changed_layers),
@@ -68,32 +68,32 @@ class WhatIf:
         return [printable(f"{case.name}: {case.refusal}") for case in self.scaling + self.sensitivity if case.refusal]
 
 
-def _table(title: str, cases: list[Case], columns: Mapping[str, Callable[[Case], str]]) -> Table:
+def _table(title: str, cases: list[Case], columns: Mapping[str, Callable[[Case], str]]) -> TextTable:
     rows = []
     for case in cases:
         data = case.data_step_seconds
         gain = (format_seconds(data), ratio(data, case.step_seconds)) if data else ("too big", "")
         cells = format_seconds(case.step_seconds), format_bytes(case.peak_bytes), *(c(case) for c in columns.values())
         rows.append((printable(case.name), *(("no plan", *[""] * (len(cells) + 1)) if case.refusal else cells + gain)))
-    return Table((f"{title}, simulated", "step", "peak", *columns, "as DDP", "gain"), rows, 1)
+    return TextTable((f"{title}, simulated", "step", "peak", *columns, "as DDP", "gain"), rows, 1)
 
 
 def cluster_of(plan: Plan, where: str = "The plan") -> Cluster:
     return Cluster.from_dict(plan.cluster, f"{where}, cluster")
 
 
-def batches_of(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> Batches:
+def batches_of(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> ScaledCall:
     """The batch is taken to be the first tensor's first dim. Every tensor that starts with that size grows."""
     call = example_call(model, args, kwargs)
 
-    def scaled(factor: int) -> Call:
+    def scaled(factor: int) -> GivenCall:
         if factor == 1:
             return call
         tensors: list[Tensor] = []
         skeleton = trees.flatten(call, tensors)
         if (batch := next((t.shape[:1] for t in tensors if t.ndim), None)) is None:
             raise LayerwiseError("The example has no tensor with a batch.")
-        grown: Call = trees.unflatten(
+        grown: GivenCall = trees.unflatten(
             skeleton, (torch.cat([t] * factor) if t.shape[:1] == batch else t for t in tensors)
         )
         return grown
@@ -101,7 +101,7 @@ def batches_of(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None) ->
     return scaled
 
 
-def explore(plan: Plan, model: nn.Module, batches: Batches) -> WhatIf:
+def explore(plan: Plan, model: nn.Module, batches: ScaledCall) -> WhatIf:
     """Layer times are estimated in every case, the plan's own included, so that the cases compare."""
     if plan.fallback:
         return WhatIf(missing="The model cannot be captured.")
@@ -143,7 +143,7 @@ def _rank_counts(plan: Plan) -> list[int]:
     return sorted(int(count) for count in counts if count % unit == 0 and count <= MAX_RANKS)
 
 
-def _plan_again(plan: Plan, model: nn.Module, call: Call, cluster: Cluster, replicas: int) -> Plan:
+def _plan_again(plan: Plan, model: nn.Module, call: GivenCall, cluster: Cluster, replicas: int) -> Plan:
     options = {f.name: plan.options.get(f.name) for f in fields(Options)}
     options |= {"replicas": replicas, "measure": False, "host_memory": plan.host_bytes}
     dtype = PRECISIONS.get(plan.options.get("autocast") or "")

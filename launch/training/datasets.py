@@ -15,7 +15,7 @@ from layerwise.errors import LayerwiseError
 from layerwise.files import reason, user_path
 from layerwise.launch.models import zoo
 from layerwise.launch.training import pixels
-from layerwise.launch.training.image_files import Stored, read_arrays
+from layerwise.launch.training.image_files import ImageArrays, read_arrays
 from layerwise.launch.training.image_tree import find_parts, read_tree
 from layerwise.launch.training.images import Images, InMemory, OnDisk, Preparation, Shape
 
@@ -54,7 +54,9 @@ def digits() -> Data:
     bunch = zoo.require("sklearn.datasets", "Training without --data").load_digits()
     images, labels = bunch.images[:, None].astype(np.uint8), bunch.target.astype(np.int64)
     held = np.arange(len(labels)) % 5 == 0
-    return _in_memory(Stored("digits", (images[~held], labels[~held]), (images[held], labels[held])), _DIGITS_WHITE)
+    return _in_memory(
+        ImageArrays("digits", (images[~held], labels[~held]), (images[held], labels[held])), _DIGITS_WHITE
+    )
 
 
 def open_data(folder: Path, white: float | None = None) -> Data:
@@ -76,7 +78,7 @@ def _reading(what: object) -> Iterator[None]:
         raise LayerwiseError(f"Cannot read {error.filename or what}: {reason(error)}.") from error
 
 
-def _in_memory(stored: Stored, white: int) -> Data:
+def _in_memory(stored: ImageArrays, white: int) -> Data:
     train, test = stored.train, stored.test
     _, channels, height, width = train[0].shape
     sample = torch.from_numpy(train[0][:: len(train[0]) // 4096 + 1]).float()

@@ -36,7 +36,7 @@ _CLUTTER = {
 }  # fmt: skip
 
 
-class Stored(NamedTuple):
+class ImageArrays(NamedTuple):
     name: str  # the format's
     train: Arrays
     test: Arrays
@@ -53,7 +53,7 @@ def damaged(path: Path, cause: str) -> LayerwiseError:
     return LayerwiseError(f"The data file {path} is damaged: {cause}. Fetch it again.")
 
 
-def read_arrays(root: Path) -> Stored | None:
+def read_arrays(root: Path) -> ImageArrays | None:
     """The files may lie up to two folders down."""
     for depth in ("", "*/", "*/*/"):
         folders = sorted(filter(Path.is_dir, root.glob(depth))) if depth else [root]
@@ -66,7 +66,7 @@ def read_arrays(root: Path) -> Stored | None:
     return None
 
 
-def _read_folder(folder: Path) -> Iterator[Stored]:
+def _read_folder(folder: Path) -> Iterator[ImageArrays]:
     names = sorted(path.name for path in folder.iterdir() if not is_clutter(path.name) and path.is_file())
     for training, test, classes in _CIFAR_LAYOUTS:
         if {*training, test} & set(names):
@@ -75,7 +75,9 @@ def _read_folder(folder: Path) -> Iterator[Stored]:
             images, labels = zip(*(_read_cifar(folder / name, classes) for name in training), strict=True)
             train = np.concatenate(images), np.concatenate(labels)
             paths = [folder / name for name in (*training, test, *_CIFAR_NAMES)]
-            yield Stored(f"CIFAR-{classes}", train, _read_cifar(folder / test, classes), _cifar_names(folder), paths)
+            yield ImageArrays(
+                f"CIFAR-{classes}", train, _read_cifar(folder / test, classes), _cifar_names(folder), paths
+            )
             return
     if matches := [match for name in names if (match := _IDX.fullmatch(name))]:
         if len(prefixes := sorted({match[1] for match in matches})) > 1:
@@ -84,7 +86,7 @@ def _read_folder(folder: Path) -> Iterator[Stored]:
         train, test_set = (_read_idx_pair(folder, files, part) for part in ("train", "test"))
         if train[0].shape[1:] != test_set[0].shape[1:]:
             raise damaged(files["test", "images"], "its images differ in size from the training images")
-        yield Stored("MNIST-format", train, test_set, (), list(files.values()))
+        yield ImageArrays("MNIST-format", train, test_set, (), list(files.values()))
 
 
 def _read_idx_pair(folder: Path, files: dict[tuple[str, str], Path], part: str) -> Arrays:

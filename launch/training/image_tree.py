@@ -21,7 +21,7 @@ _FILLER = re.compile(r"([\W\d_]|set|data|images?|imgs?|split)*")
 _PHOTOS = (".heic", ".heif", ".avif", ".jxl", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".svg", ".psd", ".exr")
 
 
-class Item(NamedTuple):
+class ListedImage(NamedTuple):
     name: str  # below its part, with accents composed: the same on any machine, and the order of the images
     path: str
     kind: str  # its class
@@ -29,8 +29,8 @@ class Item(NamedTuple):
 
 @dataclass(frozen=True)
 class Tree:
-    train: list[Item]
-    test: list[Item]
+    train: list[ListedImage]
+    test: list[ListedImage]
     classes: list[str]
     notes: list[str]  # what was found, and what was left out
 
@@ -114,7 +114,7 @@ def _check_classes(top: Path, classes: list[str], walk: "_Walk", is_part: bool) 
             )
 
 
-def _in_classes(items: list[Item], classes: list[str], test_top: Path, top: Path) -> list[Item]:
+def _in_classes(items: list[ListedImage], classes: list[str], test_top: Path, top: Path) -> list[ListedImage]:
     """The test images, under the training set's spelling of each class."""
     if not items:
         raise LayerwiseError(f"{test_top} has no images in class folders. Sort them into folders, as in {top}.")
@@ -135,15 +135,15 @@ class _Walk:
         self.unused: list[Path] = []
         self.barren: dict[Path, Counter[str]] = {}  # class folders without an image, and what they hold
 
-    def part(self, top: Path) -> list[Item]:
-        items: list[Item] = []
+    def part(self, top: Path) -> list[ListedImage]:
+        items: list[ListedImage] = []
         owners = {top.resolve(): top}  # of each real folder, so that links make no loop and no second copy
         for entry in self._kept(top):
             if entry.is_dir():
                 skipped: Counter[str] = Counter()
                 paths = list(self._images(Path(entry), Path(entry), owners, skipped))
                 start, kind = len(str(Path(entry))) - len(entry.name), _composed(entry.name)
-                items += [Item(_composed(path[start:]), path, kind) for path in paths]
+                items += [ListedImage(_composed(path[start:]), path, kind) for path in paths]
                 self.skipped += skipped
                 if not paths:
                     self.barren[Path(entry)] = skipped

@@ -23,7 +23,7 @@ MESHES = ((2,), (3,), (2, 2))
 Tensors = dict[Value, Tensor]  # whole, with the replicas on a first dim
 
 
-class Function(nn.Module):
+class AsModule(nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.forward = function
@@ -37,7 +37,7 @@ def check_rule(
     `function` may be a module. Outputs and gradients are compared, for one replica and for two. Pass float64 for
     the sharpest check. `meshes` lists the axis sizes to try, and `compact` sets `shard.compact`.
     """
-    module = function if isinstance(function, nn.Module) else Function(function)
+    module = function if isinstance(function, nn.Module) else AsModule(function)
     inputs = operators.tensors_in(args)
     if not any(tensor.requires_grad for tensor in inputs):
         inputs = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in inputs]

@@ -72,7 +72,7 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Part(Span):
+class PerShard(Span):
     """A dim with one element for each shard of `factor`."""
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerwise.bounded import bounded_cache
-from layerwise.graph.factors import Part, Range, Span
+from layerwise.graph.factors import PerShard, Range, Span
 from layerwise.graph.ir import Value
 from layerwise.mesh import Axes, Mesh, chunks
 
@@ -51,7 +51,7 @@ def cut(size: int, mesh: Mesh | None = None, axes: Axes = (), span: Span | None 
     """Cuts a dim of `size` along `axes`: directly, or as `span` follows a factor of so many `positions`."""
     if mesh is None or not axes:
         return intern((), ((0, size),))
-    if span is None or isinstance(span, Part):
+    if span is None or isinstance(span, PerShard):
         return intern(axes, chunks(size, mesh.parts(axes)))
     return intern(axes, tuple(span.within(*chunk, size) for chunk in chunks(positions, mesh.parts(axes))))
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from layerwise.graph.analysis import observe
-from layerwise.graph.factors import REPLICA, Arguments, Operand, Part, Shard
+from layerwise.graph.factors import REPLICA, Arguments, Operand, PerShard, Shard
 from layerwise.graph.ir import Autograd, Value
 from layerwise.graph.local import Placed
 
@@ -36,7 +36,7 @@ def expand(step: Placed, device: torch.device, known: dict[object, Autograd]) ->
         return two_pass.finish(shard, a, a.statistics.reshape(-1, *own))
 
     plain = replace(rule, two_pass=None, replay=None, private_bytes=None, positional=rule.positional | two_pass.factors)
-    first_rule = replace(plain, results=[[*map(Part, mixed), *two_pass.dims]], local=measure)
+    first_rule = replace(plain, results=[[*map(PerShard, mixed), *two_pass.dims]], local=measure)
     first = replace(layer, name=statistics.name, results=[statistics], rule=first_rule)
     second_rule = replace(
         plain,

@@ -13,7 +13,7 @@ from layerwise.units import format_bytes, format_seconds
 if TYPE_CHECKING:
     from layerwise.plan import Plan
 
-Layer = Mapping[str, Any]
+PlannedLayer = Mapping[str, Any]
 
 BASELINE_NAMES = {
     "data": "data parallelism (as DDP)",
@@ -29,7 +29,7 @@ SAME_SPEED = 0.005
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     header: tuple[str, ...]
     rows: list[tuple[str, ...]]
     words: int  # the leading columns that hold words; the rest hold figures
@@ -44,13 +44,13 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Run:
+class Stretch:
     """Neighbouring layers that are split alike, and the same run in each further copy of a repeated block."""
 
-    copies: Sequence[Sequence[Layer]]
+    copies: Sequence[Sequence[PlannedLayer]]
 
     @property
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[PlannedLayer]:
         return [layer for copy in self.copies for layer in copy]
 
     @property
@@ -102,21 +102,21 @@ def split_text(split: Mapping[str, int]) -> str:
     return " × ".join(f"{factor} {split[factor]}" for factor in LABELS if factor in split) or "whole"
 
 
-def compute_seconds(layer: Layer) -> float:
+def compute_seconds(layer: PlannedLayer) -> float:
     return float(layer.get("forward_seconds", 0) + layer.get("backward_seconds", 0))
 
 
-def fold(layers: Sequence[Layer]) -> list[Run]:
+def fold(layers: Sequence[PlannedLayer]) -> list[Stretch]:
     """Every layer is in exactly one run."""
     runs = [list(run) for _, run in groupby(layers, lambda layer: layer["split"])]
     finer = [list(part) for run in runs for _, part in groupby(run, lambda layer: _parts(layer["name"])[0])]
     if len(runs) <= FEW_ROWS:
-        return [Run([run]) for run in (finer if len(finer) <= FEW_ROWS else runs)]
-    keys = [(re.sub(r"\d+", "", run[0]["name"]), Run([run]).split, *(x["op"] for x in run)) for run in runs]
+        return [Stretch([run]) for run in (finer if len(finer) <= FEW_ROWS else runs)]
+    keys = [(re.sub(r"\d+", "", run[0]["name"]), Stretch([run]).split, *(x["op"] for x in run)) for run in runs]
     folded, start = [], 0
     while start < len(runs):
         length, count = _repeat_at(keys, start)
-        folded += [Run(runs[first : start + length * count : length]) for first in range(start, start + length)]
+        folded += [Stretch(runs[first : start + length * count : length]) for first in range(start, start + length)]
         start += length * count
     return folded
 
@@ -133,23 +133,23 @@ def _repeat_at(keys: Sequence[object], start: int) -> tuple[int, int]:
     return best
 
 
-def layer_table(runs: Sequence[Run]) -> Table:
+def layer_table(runs: Sequence[Stretch]) -> TextTable:
     rows: list[tuple[str, ...]] = []
-    rest = Run([[layer for run in runs[MOST_ROWS - 1 :] for layer in run.layers]])
+    rest = Stretch([[layer for run in runs[MOST_ROWS - 1 :] for layer in run.layers]])
     for run in runs if len(runs) <= MOST_ROWS else [*runs[: MOST_ROWS - 1], rest]:
         words = (
             (counted(len(run.layers), "more layer"), "", "") if run is rest else (run.name, run.operators, run.split)
         )
         seconds = run.total("forward_seconds") + run.total("backward_seconds"), run.total("transfer_seconds")
         rows.append((*words, *map(format_seconds, seconds), format_bytes(run.total("bytes_sent"))))
-    return Table(("layers", "operator", "split", "compute", "transfer", "sent"), rows, 3)
+    return TextTable(("layers", "operator", "split", "compute", "transfer", "sent"), rows, 3)
 
 
 def fits(plan: "Plan", baseline: Mapping[str, float]) -> bool:
     return bool(baseline.get("fits", baseline["peak_bytes"] <= plan.memory_bytes))
 
 
-def verdict_table(plan: "Plan") -> Table:
+def verdict_table(plan: "Plan") -> TextTable:
     def figures(own: Mapping[str, float]) -> tuple[str, ...]:
         peak = format_bytes(own["peak_bytes"]) + ("" if fits(plan, own) else " (too big)")
         return format_seconds(own["step_seconds"]), peak, format_bytes(own["bytes_sent"])
@@ -159,7 +159,7 @@ def verdict_table(plan: "Plan") -> Table:
         own = plan.baselines.get(key)
         gain = ratio(own["step_seconds"], plan.step_seconds) if own else ""
         rows.append((name, *(figures(own) if own else ("cannot run", "", "")), gain))
-    return Table(("simulated", "step", "peak", "sent", "plan's gain"), rows, 1)
+    return TextTable(("simulated", "step", "peak", "sent", "plan's gain"), rows, 1)
 
 
 def title(plan: "Plan") -> str:

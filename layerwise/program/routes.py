@@ -10,11 +10,11 @@ from layerwise.bounded import bounded_cache
 from layerwise.graph.layout import Cut, Layout
 from layerwise.mesh import Axes, Mesh
 
-Kind = Literal["local", "all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
+HopKind = Literal["local", "all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
 
 
 class Hop(NamedTuple):
-    kind: Kind
+    kind: HopKind
     axes: Axes  # of the group that takes part
     source: Layout
     target: Layout

@@ -9,7 +9,7 @@ from layerwise.graph.ir import Graph, Value
 from layerwise.graph.layout import Layout, Storage
 from layerwise.graph.local import Placed
 from layerwise.mesh import Axes, Mesh
-from layerwise.program.routes import Hop, Kind
+from layerwise.program.routes import Hop, HopKind
 
 
 @dataclass(eq=False)
@@ -89,7 +89,7 @@ class Transfer(Task):
     moves: list[Move]
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> HopKind:
         return self.moves[0].hop.kind
 
     @property

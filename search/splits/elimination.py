@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Table = NDArray[np.float64]
+CostTable = NDArray[np.float64]
 Order = list[tuple[int, tuple[int, ...]]]  # each variable, with its neighbours when its turn comes
 
 SLAB_ENTRIES = 2**16  # summed at a time, so that they stay in the processor's cache
@@ -21,7 +21,7 @@ SLAB_ENTRIES = 2**16  # summed at a time, so that they stay in the processor's c
 
 class Term(NamedTuple):
     variables: tuple[int, ...]
-    table: Table  # with a dim for each variable. Terms that share one array are recognised as alike.
+    table: CostTable  # with a dim for each variable. Terms that share one array are recognised as alike.
 
 
 def min_fill_order(count: int, scopes: Iterable[Sequence[int]]) -> Order:
@@ -90,7 +90,7 @@ def solve(count: int, terms: Iterable[Term], order: Sequence[int]) -> tuple[floa
 
     for term in terms:
         file(term)
-    known: dict[Hashable, tuple[Table, list[Term]]] = {}
+    known: dict[Hashable, tuple[CostTable, list[Term]]] = {}
     steps = []
     for variable in order:
         if not (bucket := buckets[variable]):
@@ -113,7 +113,7 @@ def solve(count: int, terms: Iterable[Term], order: Sequence[int]) -> tuple[floa
 
 def merged(terms: list[Term]) -> list[Term]:
     """One term for each set of variables, with its dims in ascending order. The smallest comes first."""
-    sums: dict[tuple[int, ...], Table] = {}
+    sums: dict[tuple[int, ...], CostTable] = {}
     for variables, table in terms:
         key = tuple(sorted(variables))
         table = table.transpose([variables.index(variable) for variable in key])
@@ -121,7 +121,7 @@ def merged(terms: list[Term]) -> list[Term]:
     return sorted(map(Term, sums, sums.values()), key=lambda term: term.table.size)
 
 
-def eliminate(terms: list[Term], width: int) -> Table:
+def eliminate(terms: list[Term], width: int) -> CostTable:
     """The least sum over variable 0, which every term has, for each value of variables 1 to `width` - 1."""
     tables = [
         np.ascontiguousarray(table)[*(slice(None) if dim in dims else None for dim in range(width))]

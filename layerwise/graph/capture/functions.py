@@ -118,7 +118,7 @@ def shares_memory(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
 
 def audit(
     function: Any, values: Sequence[Any], tracked: Callable[[Tensor], bool], guard: Guard
-) -> tuple[Any, rewrites.Call]:
+) -> tuple[Any, rewrites.OpCall]:
     """What the call returns, and the same as a layer's call. The tensors are fake, and nothing is being traced."""
     if odd := [value for value in values if not isinstance(value, Tensor) and not is_plain(value)]:
         refuse(function, f"takes a {type(odd[0]).__name__}")
@@ -142,7 +142,7 @@ def audit(
         refuse(function, "returns no tensor, or one that shares memory with another")
     returned = _torch.pytree.tree_map_only(Tensor, Tensor.detach, returned)
     arguments = {"origin": f"{function.__module__}.{function.__qualname__}", "values": list(values), "stopped": stopped}
-    return returned, rewrites.Call(as_operator(function), arguments, tensors_in(returned))
+    return returned, rewrites.OpCall(as_operator(function), arguments, tensors_in(returned))
 
 
 def without_gradient(given: Sequence[Any], results: Sequence[Tensor], auditor: Auditor) -> list[int]:

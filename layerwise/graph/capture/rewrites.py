@@ -32,7 +32,7 @@ DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
 
 
 @dataclass
-class Call:
+class OpCall:
     op: Callable[..., Any]
     arguments: dict[str, Any]
     results: list[Tensor]
@@ -87,7 +87,7 @@ def is_random(op: _torch.OpOverload, arguments: dict[str, Any]) -> bool:
     return not off and arguments.get("train", arguments.get("training")) is not False
 
 
-def functional(op: _torch.OpOverload, a: dict[str, Any], results: list[Tensor], across_replicas: bool) -> Call | None:
+def functional(op: _torch.OpOverload, a: dict[str, Any], results: list[Tensor], across_replicas: bool) -> OpCall | None:
     """None if the call changed nothing and made nothing."""
     name = operator_name(op) if op.namespace == "aten" else ""
     if a.get("sparse") is True or a.get("sparse_grad") is True:
@@ -98,7 +98,7 @@ def functional(op: _torch.OpOverload, a: dict[str, Any], results: list[Tensor], 
         source = a["input" if name == "dropout" else "self"]
         arguments = {"input": source, "p": a["p"]}
         targets = [source if name == "dropout_" else None, None]
-        return Call(
+        return OpCall(
             operators.dropout, arguments, [results[0], torch.empty_like(source, dtype=torch.bool)], targets, random=True
         )
     if name == "dropout_" and not (a["train"] and a["p"]):
@@ -117,39 +117,39 @@ def functional(op: _torch.OpOverload, a: dict[str, Any], results: list[Tensor], 
         source = a["self"]
         if source.dtype == result.dtype and source.device == result.device:
             form = torch.channels_last if result.ndim == 4 and result.stride(1) == 1 else torch.contiguous_format
-            return Call(aten.clone.default, {"self": source, "memory_format": form}, results)
+            return OpCall(aten.clone.default, {"self": source, "memory_format": form}, results)
         device = None if source.device == result.device else result.device
-        return Call(operators.cast, {"input": source, "dtype": result.dtype, "device": device}, results)
+        return OpCall(operators.cast, {"input": source, "dtype": result.dtype, "device": device}, results)
     elif name in RESHAPES and op is not aten.view.dtype:
-        return Call(aten.reshape.default, {"self": a["self"], "shape": list(result.shape)}, results)
+        return OpCall(aten.reshape.default, {"self": a["self"], "shape": list(result.shape)}, results)
     elif name in ("expand", "expand_as", "broadcast_to"):
-        return Call(aten.expand.default, {"self": a["self"], "size": list(result.shape), "implicit": False}, results)
+        return OpCall(aten.expand.default, {"self": a["self"], "size": list(result.shape), "implicit": False}, results)
     elif (fill := name.removeprefix("new_").removesuffix("_like")) in FILLS:
         value = a.get("fill_value", FILLS[fill])
         arguments = {"shape": list(result.shape), "value": value, "dtype": result.dtype, "device": result.device}
-        return Call(operators.filled, arguments, results)
-    return Call(op, a, results, random=is_random(op, a))
+        return OpCall(operators.filled, arguments, results)
+    return OpCall(op, a, results, random=is_random(op, a))
 
 
-def mutation(op: _torch.OpOverload, a: dict[str, Any], results: list[Tensor], writes: tuple[str, ...]) -> Call:
+def mutation(op: _torch.OpOverload, a: dict[str, Any], results: list[Tensor], writes: tuple[str, ...]) -> OpCall:
     writes = tuple(name for name in writes if a[name] is not None)
     changed = [a[name] for name in writes]
     if not all(isinstance(tensor, Tensor) for tensor in changed):
         raise CaptureError(f"it calls {operator_name(op)}, which changes a list of tensors")
     pure = out_of_place(op)
     if pure is not None:
-        return Call(pure, a, operators.invoke(pure, a), changed)
+        return OpCall(pure, a, operators.invoke(pure, a), changed)
     results = results + [tensor for tensor in changed if not any(tensor is result for result in results)]
     targets = [result if any(result is tensor for tensor in changed) else None for result in results]
-    return Call(op, a, results, targets, writes, is_random(op, a))
+    return OpCall(op, a, results, targets, writes, is_random(op, a))
 
 
-def batch_norm(a: dict[str, Any], result: Tensor, across_replicas: bool) -> Call:
+def batch_norm(a: dict[str, Any], result: Tensor, across_replicas: bool) -> OpCall:
     names = ("input", "weight", "bias", "running_mean", "running_var", "momentum", "eps")
     arguments = {name: a[name] for name in names} | {"across_replicas": across_replicas}
     results = [result, *operators.invoke(operators.batch_norm, arguments)[1:]]
     targets = [None, None, None, a["running_mean"], a["running_var"]][: len(results)]
-    return Call(operators.batch_norm, arguments, results, targets, statistics=True)
+    return OpCall(operators.batch_norm, arguments, results, targets, statistics=True)
 
 
 def box_of(view: Tensor, base: Tensor) -> tuple[list[int], tuple[int, ...]] | None:

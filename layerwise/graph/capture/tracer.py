@@ -93,7 +93,7 @@ class Tracer(_torch.TorchDispatchMode):
         value = self._current(record)
         if record.memory.history in (None, record.history):
             return value
-        return self._emit(rewrites.Call(torch.ops.aten.detach.default, {"self": value}, [tensor]), True)[0]
+        return self._emit(rewrites.OpCall(torch.ops.aten.detach.default, {"self": value}, [tensor]), True)[0]
 
     def tracks(self, tensor: Tensor) -> bool:
         """Whether the tensor would require a gradient, were this no capture."""
@@ -135,7 +135,7 @@ class Tracer(_torch.TorchDispatchMode):
             self._note(call, torch.is_grad_enabled(), autocast)
         return returned
 
-    def _note(self, call: rewrites.Call, grad_enabled: bool, autocast: torch.dtype | None) -> None:
+    def _note(self, call: rewrites.OpCall, grad_enabled: bool, autocast: torch.dtype | None) -> None:
         tensors = operators.tensors_in(list(call.arguments.values()))
         records = [self._record(tensor) for tensor in tensors]
         values = self._emit(call, grad_enabled, autocast)
@@ -154,7 +154,7 @@ class Tracer(_torch.TorchDispatchMode):
             else:
                 self._own(tensor, value, follows)
 
-    def _emit(self, call: rewrites.Call, grad_enabled: bool, autocast: torch.dtype | None = None) -> list[Value]:
+    def _emit(self, call: rewrites.OpCall, grad_enabled: bool, autocast: torch.dtype | None = None) -> list[Value]:
         operands: list[Value] = []
 
         def operand(item: Tensor | Value) -> Operand:
@@ -210,7 +210,7 @@ class Tracer(_torch.TorchDispatchMode):
             self.checkpointed_writes[original] = region
         if value.dtype != target.dtype:
             arguments = {"input": value, "dtype": target.dtype, "device": None}
-            (value,) = self._emit(rewrites.Call(operators.cast, arguments, [target]), grad_enabled)
+            (value,) = self._emit(rewrites.OpCall(operators.cast, arguments, [target]), grad_enabled)
         whole = value if record is root else self._write_through(target, value, memory, grad_enabled)
         memory.value, memory.version = whole, memory.version + 1
         if record is root:
@@ -224,7 +224,7 @@ class Tracer(_torch.TorchDispatchMode):
         """What fills `memory` once `value` is written to `view`, stated without strides where that can be done."""
 
         def emit(op: Any, like: Tensor, **arguments: Any) -> Value:
-            return self._emit(rewrites.Call(op, arguments, [like]), grad_enabled)[0]
+            return self._emit(rewrites.OpCall(op, arguments, [like]), grad_enabled)[0]
 
         def reshaped(shape: tuple[int, ...]) -> Value:
             reshape = torch.ops.aten.reshape.default
@@ -276,7 +276,7 @@ class Tracer(_torch.TorchDispatchMode):
         elif record.tracked and not grad_enabled:
             raise CaptureError("it changes a tensor in place where autograd does not see it")
         (result,) = operators.invoke(view, arguments)
-        self._note(rewrites.Call(view, arguments, [result]), grad_enabled, None)
+        self._note(rewrites.OpCall(view, arguments, [result]), grad_enabled, None)
         self.records[id(tensor)] = self.records[id(result)]
         return tensor.as_strided_(result.shape, result.stride(), result.storage_offset())
 

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from layerwise._torch import pytree
 from layerwise.errors import LayerwiseError
 from layerwise.files import File, user_path
-from layerwise.runtime.checkpoint.archive import Archive, Part, pack, write
+from layerwise.runtime.checkpoint.archive import Archive, HeldShard, pack, write
 from layerwise.runtime.checkpoint.folder import MANIFEST, live_data
 from layerwise.runtime.optimizers import follows_parameter, state_of
 from layerwise.runtime.ranks.agreement import World
@@ -45,7 +45,7 @@ def save(folder: File, model: Models, optimizer: Optimizers = None, *, extra: ob
     """
     world, models, optimizers = _enter("save", folder, model, optimizer)
     objects: dict[str, Any] = {"extra": extra, "names": {"model": list(models), "optimizer": list(optimizers)}}
-    parts: dict[str, Part] = {}
+    parts: dict[str, HeldShard] = {}
     aliases: dict[str, str] = {}
     first_keys: dict[int, str] = {}
     states = [module.state_dict(keep_vars=True) for module in models.values()]  # all alive, so no id is used twice
@@ -116,7 +116,7 @@ def _is_stored(name: str, value: object) -> bool:
     return isinstance(value, Tensor) and name.rpartition(".")[2] != "_extra_state"
 
 
-def _part(tensor: Tensor) -> Part:
+def _part(tensor: Tensor) -> HeldShard:
     if type(tensor) is SplitTensor and not tensor.view_of:
         return local(tensor), tensor.sharding
     if isinstance(tensor, DTensor) and type(tensor) is not SplitTensor:
@@ -155,7 +155,7 @@ def _groups(names: Mapping[int, str], optimizer: Optimizer) -> list[dict[str, Te
 
 
 def _optimizer_objects(
-    label: str, names: Mapping[int, str], optimizer: Optimizer, parts: dict[str, Part]
+    label: str, names: Mapping[int, str], optimizer: Optimizer, parts: dict[str, HeldShard]
 ) -> dict[str, Any]:
     """Adds the state that is shaped like its parameter to `parts`, and returns the rest."""
     groups, state = _groups(names, optimizer), {}
@@ -179,7 +179,7 @@ def load(folder: File, model: Models, optimizer: Optimizers = None) -> Any:
 
     def stage(archive: Archive) -> tuple[list[tuple[nn.Module | Optimizer, dict[str, Any]]], Any]:
         """Reads this rank's shards into host memory, so that nothing changes until every rank has its own."""
-        objects, parts = archive.objects(), dict[str, Part]()
+        objects, parts = archive.objects(), dict[str, HeldShard]()
         modules = _placed(archive, objects, "model", models, isinstance(model, Mapping))
         states: list[tuple[nn.Module | Optimizer, dict[str, Any]]] = [
             (module, _staged_model(archive, objects, place, module, parts)) for place, module in modules.items()
@@ -223,7 +223,7 @@ def _placed(archive: Archive, objects: Any, kind: str, given: Mapping[str, T], b
     )
 
 
-def _stage(like: Tensor, key: str, archive: Archive, parts: dict[str, Part]) -> Tensor:
+def _stage(like: Tensor, key: str, archive: Archive, parts: dict[str, HeldShard]) -> Tensor:
     if (shape := archive.shapes[key]) != like.shape:
         raise _misfit(archive, f"{key} has shape {tuple(shape)} there and {tuple(like.shape)} here")
     staged = wrap_shard(like, torch.empty_like(local(like), dtype=archive.dtype(key), device="cpu"))
@@ -232,7 +232,7 @@ def _stage(like: Tensor, key: str, archive: Archive, parts: dict[str, Part]) -> 
 
 
 def _staged_model(
-    archive: Archive, objects: Any, place: int, module: nn.Module, parts: dict[str, Part]
+    archive: Archive, objects: Any, place: int, module: nn.Module, parts: dict[str, HeldShard]
 ) -> dict[str, Any]:
     current, label = module.state_dict(keep_vars=True), _label("model", place)
     saved = {key.removeprefix(f"{label}.") for key in archive.shapes if key.startswith(f"{label}.")}
@@ -249,7 +249,12 @@ def _staged_model(
 
 
 def _staged_optimizer(
-    archive: Archive, objects: Any, label: str, names: Mapping[int, str], optimizer: Optimizer, parts: dict[str, Part]
+    archive: Archive,
+    objects: Any,
+    label: str,
+    names: Mapping[int, str],
+    optimizer: Optimizer,
+    parts: dict[str, HeldShard],
 ) -> dict[str, Any]:
     saved, groups = objects[label], _groups(names, optimizer)
     if saved["kind"] != type(optimizer).__name__:

@@ -34,7 +34,7 @@ from layerwise.runtime.checkpoint.folder import OBJECTS, Draft, damaged, read_in
 from layerwise.runtime.ranks.agreement import World
 from layerwise.runtime.split.shards import Sharding
 
-Part = tuple[Tensor, Sharding | None]  # this rank's shard, and how it was cut if it was
+HeldShard = tuple[Tensor, Sharding | None]  # this rank's shard, and how it was cut if it was
 
 
 def pack(objects: object) -> bytes:
@@ -45,7 +45,9 @@ def pack(objects: object) -> bytes:
     return file.getvalue()
 
 
-def write(folder: Path, world: World, parts: Mapping[str, Part], aliases: Mapping[str, str], objects: bytes) -> None:
+def write(
+    folder: Path, world: World, parts: Mapping[str, HeldShard], aliases: Mapping[str, str], objects: bytes
+) -> None:
     """Replaces the checkpoint in `folder`, which stays whole until the new one is. Collective."""
     with closing(Draft(folder)) as draft:
         try:
@@ -62,7 +64,7 @@ def write(folder: Path, world: World, parts: Mapping[str, Part], aliases: Mappin
     world.agree("the end of save", patient=True)  # so that no rank looks at the folder while rank 0 tidies it
 
 
-def _write_data(data: Path, world: World, parts: Mapping[str, Part]) -> dict[str, Any]:
+def _write_data(data: Path, world: World, parts: Mapping[str, HeldShard]) -> dict[str, Any]:
     world.together("save", lambda: _require_shared(data))
     tensors = {key: _stock(*part) for key, part in parts.items() if world.rank == 0 or (part[1] and part[1].is_cut)}
     writer = _Writer(data)
@@ -134,7 +136,7 @@ class Archive:
         except Exception as error:
             raise damaged(self.folder, f"{OBJECTS} holds more than tensors and plain values") from error
 
-    def read(self, parts: Mapping[str, Part]) -> None:
+    def read(self, parts: Mapping[str, HeldShard]) -> None:
         """Fills each of this rank's shards. It does not communicate."""
         entries: dict[str, Any] = {}
         places = {}

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from layerwise import _torch
-from layerwise.runtime.cuda.placement import Block, Group, place
+from layerwise.runtime.cuda.placement import Block, BlockGroup, place
 from layerwise.runtime.cuda.streams import MAIN, Action, Follow, Free, Run, Wait, own_buffers
 from layerwise.runtime.cuda.tape import Buffer, Kernel, View, play
 from layerwise.runtime.ranks import lanes
@@ -83,7 +83,7 @@ class Launcher:
 
     def _plan(self, actions: list[Action]) -> None:
         freed = {action.buffer: moment for moment, action in enumerate(actions) if isinstance(action, Free)}
-        groups: dict[str, list[tuple[dict[Buffer | Kernel, int], Group]]] = {}
+        groups: dict[str, list[tuple[dict[Buffer | Kernel, int], BlockGroup]]] = {}
 
         def add(owner: str, moment: int, members: dict[Buffer | Kernel, int]) -> None:
             blocks, unit = [], ROUNDING_BYTES if self.lent.isdisjoint(members) else PAGE_BYTES
@@ -94,7 +94,7 @@ class Launcher:
                     blocks.append(
                         Block(offset, rounded(member.size_bytes, unit), moment, freed.get(member, len(actions)))
                     )
-            groups.setdefault(owner, []).append((members, Group(blocks, unit)))
+            groups.setdefault(owner, []).append((members, BlockGroup(blocks, unit)))
 
         for moment, action in enumerate(actions):
             if isinstance(action, Run):

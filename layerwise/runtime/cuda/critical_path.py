@@ -15,7 +15,7 @@ CROSSING_SECONDS = 1e-6  # an edge between streams delays its kernel by about th
 
 
 @dataclass
-class Job:
+class Activity:
     seconds: float
     fill: float
     after: set[int]
@@ -41,7 +41,7 @@ def stream_names(count: int) -> tuple[list[str], list[str]]:
     return [f"urgent {i}" for i in range(count - leisurely)], [f"leisurely {i}" for i in range(leisurely)]
 
 
-def path_lengths(jobs: Sequence[Job]) -> tuple[list[float], list[float]]:
+def path_lengths(jobs: Sequence[Activity]) -> tuple[list[float], list[float]]:
     """The longest path that ends just before each job, and the longest that starts with it."""
     before, onward = [0.0] * len(jobs), [job.seconds for job in jobs]
     for index, job in enumerate(jobs):
@@ -53,7 +53,7 @@ def path_lengths(jobs: Sequence[Job]) -> tuple[list[float], list[float]]:
 
 
 def schedule(
-    jobs: Sequence[Job], count: int, sizes: Sequence[int], held: set[int], kept: set[int], limit_bytes: float
+    jobs: Sequence[Activity], count: int, sizes: Sequence[int], held: set[int], kept: set[int], limit_bytes: float
 ) -> Schedule:
     """Buffers in `held` exist at the start, and those in `kept` must at the end.
 
@@ -139,7 +139,7 @@ def schedule(
     return result
 
 
-def share_capacity(running: dict[str, Job]) -> dict[str, float]:
+def share_capacity(running: dict[str, Activity]) -> dict[str, float]:
     """Priority only decides whose next blocks start, so a leisurely kernel is slowed and never stopped."""
     speeds = dict.fromkeys(running, 1.0)
     weights = {stream: 3.0 if stream.startswith("urgent") else 1.0 for stream, job in running.items() if not job.lane}

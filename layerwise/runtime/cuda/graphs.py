@@ -17,8 +17,8 @@ from layerwise.garbage import without_collection
 from layerwise.graph.ir import Value
 from layerwise.program.tasks import Task
 from layerwise.runtime.cuda.arenas import Launcher
-from layerwise.runtime.cuda.streams import MAIN, Action, Phase, Rates, Timetable, scripts
-from layerwise.runtime.cuda.tape import Buffer, NotReplayableError, Recorder, Tape, View
+from layerwise.runtime.cuda.streams import MAIN, Action, Rates, ReadyPass, Timetable, scripts
+from layerwise.runtime.cuda.tape import Buffer, NotReplayableError, Tape, TapeRecorder, View
 from layerwise.runtime.cuda.watchdog import Watchdog
 from layerwise.runtime.execute.bind import plain_modes
 from layerwise.runtime.execute.executor import Executor
@@ -139,7 +139,7 @@ class Graphed:
 
     @without_collection()  # a pause would count as some kernel's time
     def _record(self, sync: bool) -> Tape:
-        executor, recorder = self.executor, Recorder(self.device)
+        executor, recorder = self.executor, TapeRecorder(self.device)
         call = executor.new_call(sync, recorder)
         call.carried = self.carry
         lasting = *self.given.values(), *executor.constants.values(), *self.output_gradients, *self.carry.values()
@@ -157,7 +157,7 @@ class Graphed:
     def plan(self, rates: Rates) -> None:
         self.timetable = Timetable(self.tape, rates)
 
-    def _try_streams(self, schedules: Mapping[int, list[Phase]]) -> None:
+    def _try_streams(self, schedules: Mapping[int, list[ReadyPass]]) -> None:
         """Captures and times each count. Every rank must try the same ones."""
         for count, phases in schedules.items():
             with without_effects(self.given, self.device):
@@ -200,7 +200,7 @@ class Graphed:
             pool.handle, added_bytes = self._capture(self.timetable.phases(streams), shared)
         pool.size_bytes = max(pool.world.exchange("capturing", added_bytes)) + (pool.size_bytes if shared else 0)
 
-    def _capture(self, phases: list[Phase], handle: _torch.PoolHandle | None) -> tuple[_torch.PoolHandle, int]:
+    def _capture(self, phases: list[ReadyPass], handle: _torch.PoolHandle | None) -> tuple[_torch.PoolHandle, int]:
         """Into the pool `handle`, or a new one. Returns the pool, and the bytes that it grew by."""
         written, world = scripts(phases), self.pool.world
         stock = not any(name in _torch.allocator_settings() for name in ("backend", "max_split_size", "roundup"))

@@ -18,14 +18,14 @@ class Block(NamedTuple):
     last: int
 
 
-class Group(NamedTuple):
+class BlockGroup(NamedTuple):
     """Blocks that keep their offsets to each other."""
 
     blocks: list[Block]
     alignment: int
 
 
-def place(groups: Sequence[Group]) -> tuple[list[int], int]:
+def place(groups: Sequence[BlockGroup]) -> tuple[list[int], int]:
     """Each group's offset, and the arena's size: the largest go first, each as low as it fits.
 
     A chain of nearly equal buffers needs two places in the order of time, but may take three in the order of size.
@@ -40,13 +40,13 @@ def place(groups: Sequence[Group]) -> tuple[list[int], int]:
     return min(by_size, by_time, key=lambda placed: placed[1])
 
 
-def most_alive_bytes(groups: Sequence[Group]) -> int:
+def most_alive_bytes(groups: Sequence[BlockGroup]) -> int:
     blocks = [block for group in groups for block in group.blocks]
     changes = sorted([(b.first, b.size_bytes) for b in blocks] + [(b.last + 1, -b.size_bytes) for b in blocks])
     return max(itertools.accumulate(size_bytes for _, size_bytes in changes), default=0)
 
 
-def in_order(groups: Sequence[Group], turns: Sequence[tuple[int, int]]) -> tuple[list[int], int]:
+def in_order(groups: Sequence[BlockGroup], turns: Sequence[tuple[int, int]]) -> tuple[list[int], int]:
     taken = np.zeros((4, sum(len(group.blocks) for group in groups)), np.int64)
     offsets, count, size_bytes = [0] * len(groups), 0, 0
 

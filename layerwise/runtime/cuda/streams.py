@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from layerwise.runtime.cuda.critical_path import Job, Schedule, schedule
+from layerwise.runtime.cuda.critical_path import Activity, Schedule, schedule
 from layerwise.runtime.cuda.tape import Buffer, Kernel, Tape, View, dependencies
 
 MAIN = "urgent 0"  # the stream that is captured
@@ -20,7 +20,7 @@ class Rates(NamedTuple):
 
 
 @dataclass
-class Phase:
+class ReadyPass:
     """The forward or the backward, ready to launch."""
 
     kernels: list[Kernel]
@@ -58,12 +58,12 @@ class Timetable:
         ]
         self.serial_bytes = max(phase.schedule.peak_bytes for phase in self.phases(1, math.inf))
 
-    def _job(self, kernel: Kernel, after: set[int], rates: Rates) -> Job:
+    def _job(self, kernel: Kernel, after: set[int], rates: Rates) -> Activity:
         buffers = [self.number[buffer] for buffer in own_buffers(kernel.views)]
         seconds, fill = seconds_and_fill(kernel, rates)
-        return Job(seconds, fill, after, buffers, kernel.lane, kernel.is_matmul, kernel.name == "fence")
+        return Activity(seconds, fill, after, buffers, kernel.lane, kernel.is_matmul, kernel.name == "fence")
 
-    def phases(self, streams: int, limit_bytes: float | None = None) -> list[Phase]:
+    def phases(self, streams: int, limit_bytes: float | None = None) -> list[ReadyPass]:
         tape = self.tape
         limit_bytes = limit_bytes or self.serial_bytes * (1 + MEMORY_SLACK)
         made = set(own_buffers([view for kernel in tape.forward for view in kernel.views]))
@@ -77,7 +77,7 @@ class Timetable:
             numbers = ({self.number[buffer] for buffer in buffers} for buffers in (held, kept))
             planned = schedule(jobs, streams, sizes, next(numbers), next(numbers), limit_bytes)
             slack_bytes = 0 if streams == 1 else MEMORY_SLACK * planned.peak_bytes / streams
-            phases.append(Phase(kernels, [job.after for job in jobs], kept, planned, slack_bytes))
+            phases.append(ReadyPass(kernels, [job.after for job in jobs], kept, planned, slack_bytes))
         return phases
 
 
@@ -112,7 +112,7 @@ class Scriptwriter:
     owner is known to be behind all of its users, and every other user goes behind whoever allocated it.
     """
 
-    def __init__(self, phase: Phase, owners: dict[Buffer, str]) -> None:
+    def __init__(self, phase: ReadyPass, owners: dict[Buffer, str]) -> None:
         """`owners` holds the buffers that exist, and is kept up to date."""
         self.phase, self.plan, self.owners = phase, phase.schedule, owners
         self.actions: list[Action] = []
@@ -182,6 +182,6 @@ class Scriptwriter:
             del self.owners[buffer]
 
 
-def scripts(phases: list[Phase]) -> list[list[Action]]:
+def scripts(phases: list[ReadyPass]) -> list[list[Action]]:
     owners: dict[Buffer, str] = {}
     return [Scriptwriter(phase, owners).write() for phase in phases]

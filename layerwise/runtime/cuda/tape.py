@@ -116,7 +116,7 @@ class NotReplayableError(Exception):
     pass
 
 
-class Recorder(_torch.TorchDispatchMode, Lanes):
+class TapeRecorder(_torch.TorchDispatchMode, Lanes):
     """Also the run's lanes: transfers run at once, and are noted as kernels of their lane."""
 
     def __init__(self, device: torch.device) -> None:

@@ -32,12 +32,12 @@ class Call:
     values: dict[Hashable, Any] = field(default_factory=dict)
 
 
-Function = Callable[[Call, list[Any]], Sequence[Any]]
+StepFunction = Callable[[Call, list[Any]], Sequence[Any]]
 
 
 @dataclass(eq=False)
 class Step:
-    function: Function
+    function: StepFunction
     reads: Sequence[Hashable]
     writes: Sequence[Hashable]
     boundary: bool = False

@@ -38,7 +38,7 @@ class Region:
         return fx.GraphModule(torch.nn.Module(), self.graph)
 
 
-class Recorder(_torch.TorchDispatchMode):
+class RegionRecorder(_torch.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.region = Region()
@@ -115,7 +115,7 @@ def output_like(executor: Executor, index: int) -> Tensor:
 
 def trace(executor: Executor, given: Mapping[Value, Tensor]) -> tuple[list[Step | Region], list[Step | Region]]:
     """The executor's forward and backward, with a region in place of each run of local steps."""
-    program, recorder, mode = executor.program, Recorder(), _torch.fake_mode()
+    program, recorder, mode = executor.program, RegionRecorder(), _torch.fake_mode()
     values: dict[Hashable, Any] = {}
     call = Call(Lanes(executor.device))
 

@@ -42,7 +42,7 @@ class ProgramCall:
     def forward(self) -> list[Tensor]:
         runner, users = self.runner, self.users
         random_state = generator_of(self.executor.device).get_state() if runner.random else None
-        self.origin = replay.Origin(self.given, runner.kept, random_state)
+        self.origin = replay.CallStart(self.given, runner.kept, random_state)
         self.origin.watch([users[value] for value in runner.constant])
         self.saved = list(itertools.filterfalse(Tensor.is_inference, map(users.__getitem__, runner.checked)))
         self.versions = _torch.versions(self.saved)

@@ -13,7 +13,7 @@ from layerwise.errors import LayerwiseError
 from layerwise.graph.ir import Graph, SecondUpdate, Value
 
 
-class Origin:
+class CallStart:
     """What one call started from."""
 
     def __init__(self, given: Mapping[Value, Tensor], kept: Sequence[Value], random_state: Tensor | None) -> None:

@@ -75,7 +75,7 @@ def send_and_receive(
     return wait
 
 
-class Item:
+class OwnMove:
     """One move, as a rank sees it. Boxes are in memory order, with the replica first."""
 
     def __init__(self, move: Move, mesh: Mesh, rank: int) -> None:
@@ -109,7 +109,7 @@ class Exchange:
 
     def __init__(self, moves: Sequence[Move], mesh: Mesh, rank: int) -> None:
         self.kind = moves[0].hop.kind
-        self.items = [Item(move, mesh, rank) for move in moves]
+        self.items = [OwnMove(move, mesh, rank) for move in moves]
         self.me = self.items[0].me
         self.peers = range(len(self.items[0].incoming))
         self.sent = [sum(count(i.outgoing[peer]) for i in self.items) * (peer != self.me) for peer in self.peers]
@@ -188,7 +188,7 @@ class Exchange:
                 offset += count(box) if self.kind == "all_to_all" else item.padded
         return [i.leave(assemble(i.target, own, flat).contiguous()) for i, own in zip(self.items, pieces, strict=True)]
 
-    def _rearrange(self, item: Item, tensor: Tensor) -> Tensor:
+    def _rearrange(self, item: OwnMove, tensor: Tensor) -> Tensor:
         piece = item.piece(item.enter(tensor), self.me)
         result = assemble(item.target, [(item.incoming[self.me], piece)], tensor)
         # A view would keep all of the source alive.

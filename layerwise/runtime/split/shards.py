@@ -13,8 +13,8 @@ from layerwise._torch import DTensorSpec, TensorMeta
 from layerwise.mesh import chunks
 from layerwise.runtime.ranks.groups import Ranks
 
-Dims = tuple[int | None, ...]  # for each mesh axis, the dim that it cuts, or None for copies
-Box = tuple[slice, ...]
+CutDims = tuple[int | None, ...]  # for each mesh axis, the dim that it cuts, or None for copies
+Slices = tuple[slice, ...]
 
 
 def dense_strides(shape: Sequence[int], like: Sequence[int]) -> tuple[int, ...]:
@@ -46,14 +46,14 @@ def from_rank_0(tensor: Tensor, ranks: Ranks) -> Tensor:
 class Sharding:
     """A shape cut over the ranks, by DTensor's chunking."""
 
-    def __init__(self, ranks: Ranks, shape: Sequence[int], dims: Dims) -> None:
+    def __init__(self, ranks: Ranks, shape: Sequence[int], dims: CutDims) -> None:
         self.ranks, self.shape, self.dims = ranks, torch.Size(shape), dims
         self.key = (ranks.mesh, self.shape, dims)  # equal keys mean that shards line up
         self.is_cut = any(dim is not None for dim in dims)
         self.number = -1  # of the parameter that it was made for
         self._specs: dict[tuple[torch.dtype, tuple[int, ...]], DTensorSpec] = {}
 
-    def box_of(self, rank: int) -> Box:
+    def box_of(self, rank: int) -> Slices:
         mesh, box = self.ranks.mesh, []
         for dim, size in enumerate(self.shape):
             axes = tuple(axis for axis, cut in enumerate(self.dims) if cut == dim)
@@ -61,7 +61,7 @@ class Sharding:
         return tuple(box)
 
     @cached_property
-    def box(self) -> Box:
+    def box(self) -> Slices:
         return self.box_of(self.ranks.rank)
 
     @cached_property
@@ -117,5 +117,5 @@ class Sharding:
         return whole
 
 
-def _extents(box: Box) -> list[int]:
+def _extents(box: Slices) -> list[int]:
     return [cut.stop - cut.start for cut in box]

@@ -17,8 +17,8 @@ from layerwise import _torch
 from layerwise.runtime.weights import scan
 from layerwise.runtime.weights.initialisers import (
     METHODS,
+    Address,
     Initialiser,
-    Place,
     among_copies,
     hollowed,
     initialisers,
@@ -33,24 +33,26 @@ from layerwise.runtime.weights.initialisers import (
 class Audit:
     """Each wanted tensor goes by the place where it was made."""
 
-    makers: list[Place] = field(default_factory=list)
-    shared: dict[Place, list[Place]] = field(default_factory=dict)  # its other places, if initialisers came after a tie
-    doubts: dict[Place, str] = field(default_factory=dict)  # why they would not give its value
+    makers: list[Address] = field(default_factory=list)
+    shared: dict[Address, list[Address]] = field(
+        default_factory=dict
+    )  # its other places, if initialisers came after a tie
+    doubts: dict[Address, str] = field(default_factory=dict)  # why they would not give its value
     culprits: set[str] = field(default_factory=set)  # modules whose constructors write unseen
     unused: set[str] = field(default_factory=set)  # modules whose `init_weights` building the model leaves out
     by_caller: str | None = None  # the script does
 
 
-def versions(tensors: Mapping[Place, Tensor]) -> dict[Place, int]:
+def versions(tensors: Mapping[Address, Tensor]) -> dict[Address, int]:
     return dict(zip(tensors, _torch.versions(tensors.values()), strict=True))
 
 
-def is_copy(tensors: Mapping[Place, Tensor]) -> bool:
+def is_copy(tensors: Mapping[Address, Tensor]) -> bool:
     """Whether they were all copied or moved to the meta device, which starts the counts again."""
     return not any(_torch.versions(t for t in tensors.values() if isinstance(t, nn.Parameter)))
 
 
-def audit(module: nn.Module, wanted: Iterable[Place]) -> Audit:
+def audit(module: nn.Module, wanted: Iterable[Address]) -> Audit:
     tensors, result = places_of(module), Audit()
     names = {name for _, name in tensors}
     by_class = {type(part): part for part in module.modules()}
@@ -58,7 +60,7 @@ def audit(module: nn.Module, wanted: Iterable[Place]) -> Audit:
     found = {path: findings[type(part)] for path, part in module.named_modules()}
     callers = scan.in_callers(module, names)
     assigned = callers.assigned.union(*(each.assigned for each in findings.values()))
-    ties: dict[int, list[Place]] = {}
+    ties: dict[int, list[Address]] = {}
     for place in wanted:
         ties.setdefault(id(tensors[place]), []).append(place)
     for places in ties.values():
@@ -88,18 +90,18 @@ def audit(module: nn.Module, wanted: Iterable[Place]) -> Audit:
 
 def _left_over(
     module: nn.Module,
-    tensors: Mapping[Place, Tensor],
-    others: Mapping[Place, list[Place]],
+    tensors: Mapping[Address, Tensor],
+    others: Mapping[Address, list[Address]],
     found: Mapping[str, scan.Findings],
     unused: set[str],
-) -> tuple[dict[Place, int], set[Place]]:
+) -> tuple[dict[Address, int], set[Address]]:
     """The writes that no initialiser explains, and the parameters that lack even those of torch's own reset.
 
     For a tied tensor's later places, it gives the writes that the maker's ancestors would make there.
     It adds to `unused`.
     """
     counts = versions(tensors)
-    left, not_reset = {place: counts[place] for place in others}, set[Place]()
+    left, not_reset = {place: counts[place] for place in others}, set[Address]()
     tied = {other: maker for maker, rest in others.items() for other in rest}
     groups: dict[tuple[str, str], dict[str, Initialiser]] = {}  # one walk of `_init_weights` is one group
     for path in dict.fromkeys(path for path, _ in (*others, *tied)):
@@ -133,8 +135,8 @@ def _left_over(
     return left, not_reset
 
 
-def _writes(module: nn.Module, path: str, group: Iterable[Initialiser]) -> Counter[Place]:
-    def now() -> dict[Place, Tensor]:
+def _writes(module: nn.Module, path: str, group: Iterable[Initialiser]) -> Counter[Address]:
+    def now() -> dict[Address, Tensor]:
         parts = module.get_submodule(path).named_modules(prefix=path)
         return {(own, name): tensor for own, part in parts for name, tensor in tensors_of(part).items()}
 

@@ -18,11 +18,11 @@ from layerwise.runtime.split.tensor import SplitTensor, whole, wrap
 from layerwise.runtime.weights.materialise import materialise
 
 # For each parameter's first name: the dim that each mesh axis cuts, or None for copies. Left out, it is copied.
-Storage = Mapping[str, tuple[int | None, ...]]
+StorageByName = Mapping[str, tuple[int | None, ...]]
 
 
 def distribute(
-    module: nn.Module, ranks: Ranks, storage: Storage, weights: str | os.PathLike[str] | None = None
+    module: nn.Module, ranks: Ranks, storage: StorageByName, weights: str | os.PathLike[str] | None = None
 ) -> dict[nn.Parameter, nn.Parameter]:
     """Gives `module` rank 0's weights and buffers, on `ranks.device`, and maps its old parameters to the new.
 

@@ -16,7 +16,7 @@ from layerwise.runtime.ranks.groups import Ranks
 from layerwise.runtime.split.shards import from_rank_0
 from layerwise.runtime.weights.audit import Audit, audit
 from layerwise.runtime.weights.initialisers import (
-    Place,
+    Address,
     among_copies,
     hollowed,
     initialisers,
@@ -28,21 +28,21 @@ from layerwise.runtime.weights.initialisers import (
 from layerwise.runtime.weights.rebuild import rebuild, repeats
 
 
-def fresh_values(module: nn.Module, wanted: Mapping[Place, Tensor], ranks: Ranks) -> Iterator[tuple[Tensor, Tensor]]:
+def fresh_values(module: nn.Module, wanted: Mapping[Address, Tensor], ranks: Ranks) -> Iterator[tuple[Tensor, Tensor]]:
     """Each wanted tensor with rank 0's whole value. One that comes twice has the later. Collective."""
     world = ranks.world
     found, rebuilt = world.share(partial(_decide, module, wanted))
-    by_part: dict[str, dict[Place, Tensor]] = {}
+    by_part: dict[str, dict[Address, Tensor]] = {}
     for place in found.makers:
         if rebuilt.isdisjoint(lineage(place[0])):
             by_part.setdefault(place[0], {})[place] = wanted[place]
     seed = _draw_seed() if any(among_copies(module, path) for path in by_part) else 0
-    unset: list[Place] = []
+    unset: list[Address] = []
     with hollowed(module):
         for tensors in by_part.values():
             run = partial(replay, module, tensors, found.shared, found.unused, ranks.device, seed)
             values = world.together("initialising", run)
-            made: list[Place] = world.share(partial(list, values))
+            made: list[Address] = world.share(partial(list, values))
             for place in made:
                 value = values.pop(place) if place in values else torch.empty_like(wanted[place], device=ranks.device)
                 yield wanted[place], from_rank_0(value, ranks)
@@ -58,14 +58,14 @@ def _draw_seed() -> int:
     return int(torch.randint(2**31, (), device="cpu"))
 
 
-def _decide(module: nn.Module, wanted: Mapping[Place, Tensor]) -> tuple[Audit, set[str]]:
+def _decide(module: nn.Module, wanted: Mapping[Address, Tensor]) -> tuple[Audit, set[str]]:
     found = audit(module, wanted)
     if found.by_caller:
         raise _refusal(module, found.makers[0], f"the code that built the model {found.by_caller}")
     return found, _constructors(module, found, found.doubts, True)
 
 
-def _constructors(module: nn.Module, found: Audit, doubts: Mapping[Place, str], may_replay: bool) -> set[str]:
+def _constructors(module: nn.Module, found: Audit, doubts: Mapping[Address, str], may_replay: bool) -> set[str]:
     """The modules to build again, so that each doubtful tensor gets its value."""
     tensors, chosen = places_of(module), set()
     is_repeatable = cache(lambda path: repeats(module.get_submodule(path)))
@@ -98,10 +98,10 @@ def _constructors(module: nn.Module, found: Audit, doubts: Mapping[Place, str], 
 
 
 def _from_constructor(
-    module: nn.Module, path: str, wanted: Mapping[Place, Tensor], ranks: Ranks
+    module: nn.Module, path: str, wanted: Mapping[Address, Tensor], ranks: Ranks
 ) -> Iterator[tuple[Tensor, Tensor]]:
     inside = {(p, name): (p.removeprefix(path).lstrip("."), name) for p, name in wanted if path in lineage(p)}
-    seed, values = _draw_seed(), dict[Place, Tensor]()
+    seed, values = _draw_seed(), dict[Address, Tensor]()
 
     def build() -> None:
         values.update(rebuild(module.get_submodule(path), seed))
@@ -116,7 +116,7 @@ def _from_constructor(
         yield like, from_rank_0(value, ranks)
 
 
-def _refusal(module: nn.Module, place: Place, why: str) -> LayerwiseError:
+def _refusal(module: nn.Module, place: Address, why: str) -> LayerwiseError:
     return LayerwiseError(
         f"{'.'.join(filter(None, place))} is on the meta device, and {why}, so its value is lost. Set it in a "
         f"`reset_parameters` method of {type(module.get_submodule(place[0])).__name__} or of a module above it, or "

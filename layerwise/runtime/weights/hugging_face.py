@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from layerwise.errors import LayerwiseError
-from layerwise.runtime.split.shards import Box
+from layerwise.runtime.split.shards import Slices
 from layerwise.runtime.weights.stored import Joins, Stored
 
 
@@ -47,7 +47,7 @@ def converted(module: nn.Module, found: Mapping[str, Stored]) -> dict[str, Store
             raise LayerwiseError(f"The stored weights do not make up {first}: {error!s:.200}") from error
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
-    def read(first: str, name: str, box: Box) -> Tensor:
+    def read(first: str, name: str, box: Slices) -> Tensor:
         return convert(first, Stored.whole)[name][box]
 
     for first in groups:

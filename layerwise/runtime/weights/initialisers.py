@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from layerwise import _torch
 
 METHODS = ("reset_parameters", "_reset_parameters", "init_weights", "_init_weights")
-Place = tuple[str, str]  # a submodule's path, and a name in its tables
+Address = tuple[str, str]  # a submodule's path, and a name in its tables
 
 
 class Initialiser(NamedTuple):
@@ -33,7 +33,7 @@ def tensors_of(part: nn.Module) -> dict[str, Tensor]:
     return {name: t for table in _torch.tensor_tables(part) for name, t in table.items() if t is not None}
 
 
-def places_of(module: nn.Module) -> dict[Place, Tensor]:
+def places_of(module: nn.Module) -> dict[Address, Tensor]:
     return {(path, name): t for path, part in module.named_modules() for name, t in tensors_of(part).items()}
 
 
@@ -84,7 +84,7 @@ def among_copies(module: nn.Module, path: str) -> str | None:
     return None
 
 
-def put(module: nn.Module, places: Sequence[Place], like: Tensor, device: torch.device | str) -> Tensor:
+def put(module: nn.Module, places: Sequence[Address], like: Tensor, device: torch.device | str) -> Tensor:
     blank = torch.empty_like(like, device=device)
     if blank.is_floating_point() and not blank.is_meta:
         blank.fill_(torch.nan)  # what is left of it afterwards was not initialised
@@ -111,12 +111,12 @@ def hollowed(module: nn.Module) -> Iterator[None]:
 
 def replay(
     module: nn.Module,
-    wanted: Mapping[Place, Tensor],
-    shared: Mapping[Place, list[Place]],
+    wanted: Mapping[Address, Tensor],
+    shared: Mapping[Address, list[Address]],
     unused: Collection[str],
     device: torch.device,
     seed: int,
-) -> dict[Place, Tensor]:
+) -> dict[Address, Tensor]:
     """Values for those of one submodule's `wanted` tensors that its initialisers and its ancestors' set in full.
 
     An ancestor may set a descendant's weights, as GPT-2 does to scale its projections. What it does to the tensors

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from layerwise.runtime.weights.audit import is_copy, versions
-from layerwise.runtime.weights.initialisers import Place, is_hugging_face, places_of, seeded
+from layerwise.runtime.weights.initialisers import Address, is_hugging_face, places_of, seeded
 
 
 def repeats(part: nn.Module) -> bool:
@@ -31,7 +31,7 @@ def repeats(part: nn.Module) -> bool:
     return is_copy(tensors) or own | {place: theirs[place] for place in moved} == theirs
 
 
-def rebuild(part: nn.Module, seed: int) -> dict[Place, Tensor]:
+def rebuild(part: nn.Module, seed: int) -> dict[Address, Tensor]:
     """The tensors of a module that `repeats`, on the CPU."""
     with torch.device("cpu"), torch.enable_grad(), _keeping_generators(seed):
         return places_of(type(part)(**_arguments(part) or {}))
@@ -58,7 +58,7 @@ def _outline(module: nn.Module) -> tuple[object, ...]:
         plain = {k: v for k, v in vars(part).items() if isinstance(v, int | float | str) and not k.startswith("_")}
         return {k: repr(v) for k, v in plain.items() if k not in ("training", "gradient_checkpointing")}
 
-    tensors, firsts = places_of(module), dict[int, Place]()
+    tensors, firsts = places_of(module), dict[int, Address]()
     shapes = {place: (t.shape, firsts.setdefault(id(t), place)) for place, t in tensors.items()}
     return shapes, [(path, type(part).__qualname__, settings(part)) for path, part in module.named_modules()]
 

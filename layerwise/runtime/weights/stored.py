@@ -8,26 +8,26 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from layerwise.runtime.split.shards import Box
+from layerwise.runtime.split.shards import Slices
 
 
 @dataclass(frozen=True)
 class Stored:
     shape: tuple[int, ...]
-    read: Callable[[Box], Tensor]  # on the CPU
+    read: Callable[[Slices], Tensor]  # on the CPU
 
     def whole(self) -> Tensor:
         return self.read(tuple(slice(0, size) for size in self.shape))
 
     def unsqueezed(self, dim: int) -> "Stored":
-        def read(box: Box) -> Tensor:
+        def read(box: Slices) -> Tensor:
             return self.read(box[:dim] + box[dim + 1 :]).unsqueeze(dim)
 
         return Stored((*self.shape[:dim], 1, *self.shape[dim:]), read)
 
 
 def joined(pieces: Sequence[Stored], dim: int, shape: tuple[int, ...]) -> Stored:
-    def read(box: Box) -> Tensor:
+    def read(box: Slices) -> Tensor:
         parts, offset = [], 0
         for piece in pieces:
             start, stop = max(box[dim].start - offset, 0), min(box[dim].stop - offset, piece.shape[dim])

@@ -15,7 +15,7 @@ from layerwise.runtime.checkpoint import MODEL
 from layerwise.runtime.checkpoint.archive import Archive
 from layerwise.runtime.checkpoint.folder import MANIFEST
 from layerwise.runtime.ranks.agreement import World
-from layerwise.runtime.split.shards import Box, Sharding
+from layerwise.runtime.split.shards import Sharding, Slices
 from layerwise.runtime.weights.hugging_face import converted
 from layerwise.runtime.weights.stored import Stored
 
@@ -86,7 +86,7 @@ def _open_safetensors(path: Path) -> dict[str, Stored]:
         raise LayerwiseError(f"Reading {path} needs safetensors: pip install safetensors") from error
     file: Any = safe_open(path, "pt")
 
-    def read(key: str, box: Box) -> Tensor:
+    def read(key: str, box: Slices) -> Tensor:
         part = file.get_slice(key)
         is_whole = [cut.stop - cut.start for cut in box] == part.get_shape()
         with torch.device("cpu"):

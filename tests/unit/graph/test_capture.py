@@ -14,14 +14,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from layerwise.errors import CaptureError
 from layerwise.graph.capture import Upcoming, capture
 from layerwise.graph.capture.guards.structure import hooked
-from layerwise.graph.check import Function, example, whole
+from layerwise.graph.check import AsModule, example, whole
 
 CPU = torch.device("cpu")
 
 
 def captured(model, *args):
     """The graph, once it has given the model's outputs and input gradients."""
-    model = model if isinstance(model, nn.Module) else Function(model)
+    model = model if isinstance(model, nn.Module) else AsModule(model)
     args = [x.requires_grad_() for x in args]
     graph = capture(model, args, {}, CPU)
     known = dict(zip(graph.inputs, args, strict=True)) | dict(zip(graph.parameters, model.parameters(), strict=True))
@@ -37,7 +37,7 @@ def captured(model, *args):
 
 
 def captured_only(function):
-    return capture(Function(function), (torch.randn(4, requires_grad=True),), {}, CPU)
+    return capture(AsModule(function), (torch.randn(4, requires_grad=True),), {}, CPU)
 
 
 def writing(change):

@@ -15,7 +15,7 @@ from layerwise import check_rule
 from layerwise.errors import CaptureError
 from layerwise.graph import operators
 from layerwise.graph.capture import capture
-from layerwise.graph.check import Function
+from layerwise.graph.check import AsModule
 from layerwise.graph.ir import Autograd
 from layerwise.runtime.execute import layer_autograd
 from layerwise.runtime.ranks.exchange import assemble
@@ -86,7 +86,7 @@ def test_an_empty_batch_leaves_the_running_statistics(kind):
 
 @pytest.mark.parametrize("strategy", ["sharded", "random:0", "random:1"])
 def test_an_empty_parameter_is_never_cut(strategy):
-    model = Function(lambda x: x @ model.weight)
+    model = AsModule(lambda x: x @ model.weight)
     model.weight = nn.Parameter(torch.empty(4, 0))
     plan = layerwise.find_plan(model, (torch.randn(2, 4),), cluster="cpu:2", strategy=strategy)
     assert set(plan.choices.storage.get("weight", [None])) == {None}
@@ -102,7 +102,7 @@ def test_an_empty_parameter_is_never_cut(strategy):
 )
 def test_what_depends_on_places_in_memory_runs_eagerly(function):
     with pytest.raises(CaptureError, match="where elements lie in memory"):
-        capture(Function(function), (normal(4, 4),), {}, torch.device("cpu"))
+        capture(AsModule(function), (normal(4, 4),), {}, torch.device("cpu"))
 
 
 class Flattening(torch.autograd.Function):

@@ -8,7 +8,7 @@ import torch
 
 from layerwise.cost_model.cluster.file import load_cluster
 from layerwise.cost_model.simulate.edges import Side, transfer
-from layerwise.cost_model.simulate.links import KINDS, Links, mask_of
+from layerwise.cost_model.simulate.links import KINDS, LinkModel, mask_of
 from layerwise.graph.factors import Span
 from layerwise.graph.ir import Value
 from layerwise.graph.layout import Layout, cut
@@ -49,7 +49,7 @@ def side_of(layouts):
 def test_cost_tables_agree_with_routes(name):
     cluster, generator = load_cluster(name), random.Random(0)
     mesh, shape = mesh_of(cluster), (cluster.ranks, 1000, 7, 29)
-    links = Links(cluster, mesh)
+    links = LinkModel(cluster, mesh)
     sources, targets = ([random_layout(generator, mesh, shape, sums) for _ in range(25)] for sums in (True, False))
     table = transfer(side_of(sources), side_of(targets), 4, links)
     for row, column in np.ndindex(table.link_seconds.shape):

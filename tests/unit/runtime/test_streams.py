@@ -12,9 +12,9 @@ from same_as_ddp import batch, small_cnn, wrap
 
 from layerwise.runtime.cuda import arenas as launcher
 from layerwise.runtime.cuda import streams
-from layerwise.runtime.cuda.critical_path import Job, schedule
+from layerwise.runtime.cuda.critical_path import Activity, schedule
 from layerwise.runtime.cuda.graphs import Graphed, Pool
-from layerwise.runtime.cuda.placement import Block, Group, place
+from layerwise.runtime.cuda.placement import Block, BlockGroup, place
 from layerwise.runtime.cuda.tape import Buffer, Kernel, View, dependencies, play
 
 
@@ -85,7 +85,7 @@ def test_a_script_orders_every_dependency_and_every_reuse_of_memory(recorded, mo
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(*[st.integers(1, 9)] * 4, st.sampled_from([1, 4])), min_size=1, max_size=12))
 def test_placed_blocks_that_live_together_do_not_overlap(rows):
-    groups = [Group([Block(0, a, t, t + span), Block(a, b, t, t)], unit) for a, b, t, span, unit in rows]
+    groups = [BlockGroup([Block(0, a, t, t + span), Block(a, b, t, t)], unit) for a, b, t, span, unit in rows]
     offsets, size_bytes = place(groups)
     cells = [
         (offset + block.offset + byte, moment)
@@ -120,27 +120,27 @@ def test_the_slices_of_a_channels_last_concatenation_are_independent():
 
 @pytest.mark.parametrize(("fill", "expected"), [(0.25, 1.0), (0.5, 2.0), (1.0, 4.0)])
 def test_branches_overlap_as_far_as_the_gpu_has_room(fill, expected):
-    jobs = [Job(1.0, fill, set()) for _ in range(4)]
+    jobs = [Activity(1.0, fill, set()) for _ in range(4)]
     assert schedule(jobs, 1, [], set(), set(), math.inf).seconds == pytest.approx(4)
     assert schedule(jobs, 8, [], set(), set(), math.inf).seconds == pytest.approx(expected)  # four are urgent
 
 
 def test_the_critical_path_is_urgent_and_side_work_is_not():
-    chain = [Job(1.0, 0.5, {index - 1} if index else set()) for index in range(8)]
-    planned = schedule([*chain, Job(1.0, 0.5, {0})], 2, [], set(), set(), math.inf)
+    chain = [Activity(1.0, 0.5, {index - 1} if index else set()) for index in range(8)]
+    planned = schedule([*chain, Activity(1.0, 0.5, {0})], 2, [], set(), set(), math.inf)
     assert [planned.streams[index] for index in range(9)] == ["urgent 0"] * 8 + ["leisurely 0"]
     assert planned.seconds == pytest.approx(8)
 
 
 def test_nothing_runs_ahead_of_its_turn_past_the_memory_limit():
-    jobs = [job for b in range(4) for job in (Job(1.0, 0.1, set(), [b]), Job(1.0, 0.1, {2 * b}, [b]))]
+    jobs = [job for b in range(4) for job in (Activity(1.0, 0.1, set(), [b]), Activity(1.0, 0.1, {2 * b}, [b]))]
     peaks = [schedule(jobs, 8, [100] * 4, set(), set(), limit).peak_bytes for limit in (100, 200, math.inf)]
     assert peaks == [100, 200, 400]
 
 
 def test_a_chain_of_nearly_equal_buffers_takes_two_places():
     sizes = (1001, 1000, 1000, 1001)  # as a vocabulary's scores: padded, dense, their gradient, and that padded
-    _, size_bytes = place([Group([Block(0, size, step, step + 1)], 1) for step, size in enumerate(sizes)])
+    _, size_bytes = place([BlockGroup([Block(0, size, step, step + 1)], 1) for step, size in enumerate(sizes)])
     assert size_bytes == 2001
 
 

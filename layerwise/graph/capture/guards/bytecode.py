@@ -14,7 +14,7 @@ CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 BY_STRING = {"__getattribute__", "__setattr__", "__delattr__", "attrgetter", "methodcaller", "getattr_static"}
 
 
-class Step(NamedTuple):
+class Access(NamedTuple):
     kind: Literal["attribute", "item", "length"]
     key: Any = None
 
@@ -25,7 +25,7 @@ class Path:
 
     root: str
     scope: Literal["local", "global", "either"]
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Access] = field(default_factory=list)
     used: bool = True  # or else its end is only assigned, or compared by identity
 
 
@@ -98,18 +98,18 @@ def extend(path: Path, listed: list[Instruction], index: int, measured: bool) ->
     while not listed[index].is_target:  # or else its operand may be another
         (name, value, _), following = listed[index : index + 2]
         if name in LOADS:
-            path.steps.append(Step("attribute", value))
+            path.steps.append(Access("attribute", value))
             index += 1
         elif name in CONSTANTS and following == ("BINARY_SUBSCR", following.value, False):
-            path.steps.append(Step("item", value))
+            path.steps.append(Access("item", value))
             index += 2
         elif name in STORES:
-            path.steps.append(Step("attribute", value))
+            path.steps.append(Access("attribute", value))
             path.used = False
             return index + 1
         else:
             if measured and (name, value) == ("CALL", 1):
-                path.steps.append(Step("length"))
+                path.steps.append(Access("length"))
             path.used = not (name.endswith("_NONE") or (name in CONSTANTS and following.name == "IS_OP"))
             break
     return index

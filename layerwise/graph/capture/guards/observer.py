@@ -19,7 +19,7 @@ from torch import Tensor
 
 from layerwise.errors import first_line
 from layerwise.graph.capture.guards import bytecode, origins
-from layerwise.graph.capture.guards.bytecode import Step
+from layerwise.graph.capture.guards.bytecode import Access
 from layerwise.graph.capture.guards.origins import Origin
 from layerwise.graph.capture.guards.places import ABSENT, ATOMS, summary
 from layerwise.graph.capture.guards.reach import SKIPPED, Names, Reach, UnguardableError
@@ -151,7 +151,7 @@ class Observer:
     def read_by_name(self, frame: FrameType, item: Any, name: str) -> None:
         if frame in self._frames:
             with Unobserved():
-                self.reach.follow(item, [Step("attribute", name)])
+                self.reach.follow(item, [Access("attribute", name)])
 
     def _native_call(self, frame: FrameType, function: Any) -> None:
         owner, name = function.__self__, function.__name__

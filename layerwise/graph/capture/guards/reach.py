@@ -25,7 +25,7 @@ import torch
 
 from layerwise import _torch
 from layerwise.graph.capture.guards import objects
-from layerwise.graph.capture.guards.bytecode import Step
+from layerwise.graph.capture.guards.bytecode import Access
 from layerwise.graph.capture.guards.objects import CACHED, has_own, held_by, is_descriptor, referent, table_of
 from layerwise.graph.capture.guards.origins import hides_state, is_mutable, native_base
 from layerwise.graph.capture.guards.places import ABSENT, ATOMS, Place, summary
@@ -130,7 +130,7 @@ class Reach:
                     self.lasting[id(cell)] = cell, name
                     self.note(cell, (), partial(objects.contents, cell), partial(objects.put_in_cell, cell))
 
-    def follow(self, item: Any, steps: Sequence[Step]) -> tuple[list[Any], set[str]]:
+    def follow(self, item: Any, steps: Sequence[Access]) -> tuple[list[Any], set[str]]:
         """What stands at the end of a path, and the attributes to read of anything else where it cannot be followed."""
         ends, loose = list[Any](), set[str]()
         for index, (kind, key) in enumerate(steps):
