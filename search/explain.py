@@ -12,7 +12,7 @@ from layerwise.graph.ir import Layer
 from layerwise.graph.local import Split
 from layerwise.graph.splits import degrees, to_labels
 from layerwise.plan import Plan
-from layerwise.plan.text import compute_seconds
+from layerwise.plan.data import Figure, PlannedLayer, RunnerUp, compute_seconds
 from layerwise.program.saved import Origins
 from layerwise.program.tasks import Collective, Compute, Forward
 from layerwise.search.planner import EXPOSED, Candidate, Planner
@@ -22,8 +22,6 @@ MOST_EVENTS = 20_000
 MOST_MEMORY_POINTS = 2000
 SHARDED_SHARE = 0.9  # of the parameters that a rank computes with. To store only a bias sharded does not count.
 DIGITS = 9  # of a second, in the detail
-
-Row = dict[str, Any]
 
 
 def totals(forecast: Forecast) -> dict[str, Any]:
@@ -56,7 +54,7 @@ def write_plan(blank: Plan, planner: Planner, best: Candidate, baselines: dict[s
     )
 
 
-def detail(planner: Planner, forecast: Forecast, layers: list[Row]) -> dict[str, Any]:
+def detail(planner: Planner, forecast: Forecast, layers: list[PlannedLayer]) -> dict[str, Any]:
     compute = sum(map(compute_seconds, layers)) or 1
     without_rule: dict[str, float] = {}
     for layer in (layer for layer in layers if not layer["has_rule"]):
@@ -105,24 +103,24 @@ class LayerRows:
 
     def __init__(self, planner: Planner, best: Candidate) -> None:
         self.planner, self.best, self.timing = planner, best, planner.simulator.timing
-        self.rows: dict[str, Row] = {}
+        self.rows: dict[str, PlannedLayer] = {}
         self.owners: dict[str, str] = {}  # the layer that makes a tensor, or else that first uses it
 
-    def finished(self) -> list[Row]:
+    def finished(self) -> list[PlannedLayer]:
         alternatives = self.planner.problem.alternatives(self.best.picks, Weights(EXPOSED[1]))
         for index, layer in enumerate(self.planner.graph.layers):
             if not layer.shared:
                 split = self.planner.space.splits(index)[self.best.picks[index]]
-                rival = self._runner_up(index, *alternatives[index])
-                self.rows[layer.name] = self._describe(layer, split) | {"runner_up": rival}
+                self.rows[layer.name] = self._describe(layer, split, self._runner_up(index, *alternatives[index]))
         self._charge_events()
         self._charge_memory()
         for row in self.rows.values():
-            row.update({key: round(float(row[key]), DIGITS) for key in row if key.endswith("_seconds")})
+            for key in ("forward_seconds", "backward_seconds", "transfer_seconds"):
+                row[key] = round(float(row[key]), DIGITS)
             row["bytes_sent"] = round(row["bytes_sent"])
         return list(self.rows.values())
 
-    def _describe(self, layer: Layer, split: Split) -> Row:
+    def _describe(self, layer: Layer, split: Split, runner_up: RunnerUp | None) -> PlannedLayer:
         mesh, given = self.planner.mesh, self.best.plain.given
         work = work_of(layer, split, mesh, self.planner.replicas)
         used = zip(layer.operands, self.timing.compute.tensor_bytes(layer, work), strict=False)
@@ -142,12 +140,18 @@ class LayerRows:
             "has_rule": layer.has_rule,
             "measured": (kind_of(layer), work) in self.timing.compute.measured,
             "sharded": stored < SHARDED_SHARE * sum(elements.values()),
-            **dict.fromkeys(("forward_seconds", "backward_seconds", "transfer_seconds"), 0.0),
+            "forward_seconds": 0.0,
+            "backward_seconds": 0.0,
+            "transfer_seconds": 0.0,
             "parameter_bytes": sum(given[value].size_bytes for value in own),
-            **dict.fromkeys(("saved_bytes", "recomputed_bytes", "offloaded_bytes", "bytes_sent"), 0),
+            "saved_bytes": 0,
+            "recomputed_bytes": 0,
+            "offloaded_bytes": 0,
+            "bytes_sent": 0,
+            "runner_up": runner_up,
         }
 
-    def _runner_up(self, index: int, compute: Floats, moves: Floats) -> Row | None:
+    def _runner_up(self, index: int, compute: Floats, moves: Floats) -> RunnerUp | None:
         """The cheapest split with other degrees, were the neighbours to stay as they are."""
         splits, pick, mesh = self.planner.space.splits(index), self.best.picks[index], self.planner.mesh
         chosen = degrees(splits[pick], mesh)
@@ -160,7 +164,7 @@ class LayerRows:
                 }
         return None
 
-    def _row(self, name: str) -> Row | None:
+    def _row(self, name: str) -> PlannedLayer | None:
         """Passes name what they derive after its origin: `x statistics`, `x edges`, `x/2` and `x/2 seam`."""
         while name not in self.rows and name not in self.owners:
             name = name[: max(name.rfind(" "), name.rfind("/"), 0)]
@@ -186,6 +190,6 @@ class LayerRows:
         read = {slot.base for task in fitted.program.backward if isinstance(task, Compute) for slot in task.reads}
         for slot, maker in origins.makers.items():
             fate = fitted.fates.get(origins.names[slot])
-            key = "saved_bytes" if slot in read else "offloaded_bytes" if fate == "offload" else "recomputed_bytes"
+            dropped: Figure = "offloaded_bytes" if fate == "offload" else "recomputed_bytes"
             if (slot in read or fate) and isinstance(maker, Compute) and (row := self._row(maker.placed.layer.name)):
-                row[key] += int(slot.size_bytes)
+                row["saved_bytes" if slot in read else dropped] += int(slot.size_bytes)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from layerwise.graph.factors import LABELS
 from layerwise.launch.report.trace import kind_of, lanes_of
 from layerwise.plan import Plan
-from layerwise.plan.text import PlannedLayer, compute_seconds, counted, printable, split_text
+from layerwise.plan.data import PlannedLayer, compute_seconds
+from layerwise.plan.text import counted, printable, split_text
 from layerwise.units import format_bytes, format_seconds
 
 WIDTH = 1000

@@ -12,13 +12,15 @@ from layerwise.launch.report.trace import kind_of
 from layerwise.launch.report.what_if import WhatIf, cluster_of
 from layerwise.plan import Plan
 from layerwise.plan import text as plan_text
-from layerwise.plan.text import PlannedLayer, TextTable, compute_seconds, printable, split_text
+from layerwise.plan.data import Figure, PlannedLayer, compute_seconds
+from layerwise.plan.text import TextTable, printable, split_text
 from layerwise.units import format_bytes, format_rate, format_seconds
 
 if TYPE_CHECKING:
     import jinja2
 
 COSTLIEST = 10
+FATES: dict[Figure, str] = {"saved_bytes": "", "recomputed_bytes": " recomputed", "offloaded_bytes": " offloaded"}
 LINK_NAMES = {"node": "inside a node", "network": "between nodes"}
 
 
@@ -79,15 +81,8 @@ def _costliest(plan: Plan) -> list[PlannedLayer]:
 
 def _layer_table(plan: Plan, layers: Sequence[PlannedLayer]) -> TextTable:
     def row(layer: PlannedLayer) -> tuple[str, ...]:
-        rival, saved = (
-            layer.get("runner_up"),
-            [format_bytes(layer.get("saved_bytes", 0))] * bool(layer.get("saved_bytes")),
-        )
-        saved += [
-            f"{format_bytes(size_bytes)} {fate}"
-            for fate in ("recomputed", "offloaded")
-            if (size_bytes := layer.get(f"{fate}_bytes"))
-        ]
+        rival = layer.get("runner_up")
+        saved = [format_bytes(layer[key]) + fate for key, fate in FATES.items() if layer.get(key)]
         seconds = compute_seconds(layer), layer.get("transfer_seconds", 0)
         return (
             printable(layer["name"]),
@@ -96,7 +91,7 @@ def _layer_table(plan: Plan, layers: Sequence[PlannedLayer]) -> TextTable:
             (f"{split_text(rival['split'])}: " if rival else "") + why_it_lost(plan, layer),
             format_seconds(seconds[0]) + " measured" * bool(layer.get("measured")) if seconds[0] else "",
             format_seconds(seconds[1]) if seconds[1] else "",
-            *(format_bytes(layer[key]) if layer.get(key) else "" for key in ("bytes_sent", "parameter_bytes")),
+            *(format_bytes(size) if size else "" for size in (layer.get("bytes_sent"), layer.get("parameter_bytes"))),
             ", ".join(part.replace(" ", "\N{NO-BREAK SPACE}", 1) for part in saved),
         )
 

@@ -3,23 +3,21 @@
 import csv
 import json
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from layerwise.graph.factors import LABELS
 from layerwise.launch.report.what_if import WhatIf
 from layerwise.plan import Plan
 from layerwise.plan import file as plan_file
 from layerwise.plan import text as plan_text
-from layerwise.plan.text import PlannedLayer, printable, split_text
+from layerwise.plan.data import Figure, PlannedLayer
+from layerwise.plan.text import printable, split_text
 from layerwise.units import format_seconds
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FIGURES = (
-    "forward_seconds", "backward_seconds", "transfer_seconds", "bytes_sent", "parameter_bytes", "saved_bytes",
-    "recomputed_bytes", "offloaded_bytes",
-)  # fmt: skip
+FIGURES: tuple[Figure, ...] = get_args(Figure)
 COLUMNS = (
     "name", "op", "shape", "split", *LABELS, "sharded", "has_rule", "measured", *FIGURES, "runner_up",
     "runner_up_extra_compute_seconds", "runner_up_extra_transfer_seconds", "why_it_lost",
@@ -32,7 +30,7 @@ def why_it_lost(plan: Plan, layer: PlannedLayer) -> str:
     """The runner-up against the chosen split, with the neighbouring layers left as they are."""
     if not (rival := layer.get("runner_up")):
         return "no other split is a candidate" if layer.get("has_rule", True) else "the operator has no rule"
-    extra = {name: rival[f"extra_{name}_seconds"] for name in ("compute", "transfer")}
+    extra = {"compute": rival["extra_compute_seconds"], "transfer": rival["extra_transfer_seconds"]}
     parts = [
         f"{format_seconds(abs(seconds))} {'more' if seconds > 0 else 'less'} {name}"
         for name, seconds in sorted(extra.items(), key=lambda item: -item[1])
@@ -55,7 +53,7 @@ def layer_frame(plan: Plan) -> "pd.DataFrame":
 
     rows = []
     for layer in plan.layers:
-        rival = layer.get("runner_up") or {}
+        rival = layer.get("runner_up")
         rows.append(
             [
                 *(layer["name"], layer["op"], "x".join(map(str, layer["shape"]))),
@@ -64,7 +62,7 @@ def layer_frame(plan: Plan) -> "pd.DataFrame":
                 *(layer.get("sharded", False), layer.get("has_rule", True), layer.get("measured", False)),
                 *(layer.get(key, 0) for key in FIGURES),
                 split_text(rival["split"]).replace("×", "x") if rival else None,
-                *(rival.get(f"extra_{name}_seconds") for name in ("compute", "transfer")),
+                *((rival["extra_compute_seconds"], rival["extra_transfer_seconds"]) if rival else (None, None)),
                 why_it_lost(plan, layer),
             ]
         )

@@ -5,15 +5,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, takewhile
-from typing import TYPE_CHECKING, Any
 
 from layerwise.graph.factors import LABELS
+from layerwise.plan.data import Figure, PlanData, PlannedLayer, compute_seconds
 from layerwise.units import format_bytes, format_seconds
-
-if TYPE_CHECKING:
-    from layerwise.plan import Plan
-
-PlannedLayer = Mapping[str, Any]
 
 BASELINE_NAMES = {
     "data": "data parallelism (as DDP)",
@@ -77,7 +72,7 @@ class Stretch:
         storage = "" if True not in sharded else ", part sharded" if False in sharded else ", sharded"
         return split_text(self.copies[0][0]["split"]) + storage
 
-    def total(self, key: str) -> float:
+    def total(self, key: Figure) -> float:
         return float(sum(layer.get(key, 0) for layer in self.layers))
 
 
@@ -100,10 +95,6 @@ def ratio(top: float, bottom: float) -> str:
 
 def split_text(split: Mapping[str, int]) -> str:
     return " × ".join(f"{factor} {split[factor]}" for factor in LABELS if factor in split) or "whole"
-
-
-def compute_seconds(layer: PlannedLayer) -> float:
-    return float(layer.get("forward_seconds", 0) + layer.get("backward_seconds", 0))
 
 
 def fold(layers: Sequence[PlannedLayer]) -> list[Stretch]:
@@ -145,11 +136,11 @@ def layer_table(runs: Sequence[Stretch]) -> TextTable:
     return TextTable(("layers", "operator", "split", "compute", "transfer", "sent"), rows, 3)
 
 
-def fits(plan: "Plan", baseline: Mapping[str, float]) -> bool:
+def fits(plan: PlanData, baseline: Mapping[str, float]) -> bool:
     return bool(baseline.get("fits", baseline["peak_bytes"] <= plan.memory_bytes))
 
 
-def verdict_table(plan: "Plan") -> TextTable:
+def verdict_table(plan: PlanData) -> TextTable:
     def figures(own: Mapping[str, float]) -> tuple[str, ...]:
         peak = format_bytes(own["peak_bytes"]) + ("" if fits(plan, own) else " (too big)")
         return format_seconds(own["step_seconds"]), peak, format_bytes(own["bytes_sent"])
@@ -162,14 +153,14 @@ def verdict_table(plan: "Plan") -> TextTable:
     return TextTable(("simulated", "step", "peak", "sent", "plan's gain"), rows, 1)
 
 
-def title(plan: "Plan") -> str:
+def title(plan: PlanData) -> str:
     cluster, model = plan.cluster, plan.source.get("model")
     subject = f"{model} on" if isinstance(model, str) else "Plan for"
     machines = f"{cluster['nodes']} × {cluster['per_node']} {cluster['device']['name']}"
     return printable(f"{subject} {cluster['name']} ({machines}), {counted(plan.replicas, 'replica')}")
 
 
-def verdict(plan: "Plan") -> str:
+def verdict(plan: PlanData) -> str:
     if plan.fallback:
         cause = printable(plan.fallback.rstrip("."))
         return f"The model cannot be captured, so it trains data-parallel and nothing is predicted: {cause}."
@@ -189,7 +180,7 @@ def verdict(plan: "Plan") -> str:
     return f"{opening}, {ratio(plan.step_seconds, data['step_seconds'])} as long as under data parallelism."
 
 
-def origins(plan: "Plan") -> dict[str, str]:
+def origins(plan: PlanData) -> dict[str, str]:
     """Whether each input of the simulation was measured or estimated."""
     measured = plan.forecast.get("measured", {})
     found = {name: "measured" if measured.get(name) else "estimated" for name in ("device", "links")}
@@ -201,7 +192,7 @@ def origins(plan: "Plan") -> dict[str, str]:
     return found | {"layer times": "estimated" if not share else "measured" if share > 0.995 else partly}
 
 
-def remarks(plan: "Plan") -> list[str]:
+def remarks(plan: PlanData) -> list[str]:
     """What a reader must know before trusting the verdict."""
     if plan.fallback:
         return [printable(note) for note in plan.notes]
@@ -224,7 +215,7 @@ def remarks(plan: "Plan") -> list[str]:
     return [printable(line) for line in (*lines, *plan.notes)]
 
 
-def _execution(plan: "Plan") -> str:
+def _execution(plan: PlanData) -> str:
     offloaded = sum(fate == "offload" for fate in plan.saved.values())
     parts = [
         "fused" if plan.fuse else "not fused",
@@ -237,13 +228,13 @@ def _execution(plan: "Plan") -> str:
     return f"Execution: {', '.join(parts)}{host}."
 
 
-def _search(plan: "Plan") -> str:
+def _search(plan: PlanData) -> str:
     seconds, gap = plan.search.get("seconds", 0), plan.search.get("gap", 0)
     total = format_seconds(plan.search.get("total_seconds", seconds))
     memory = f", and {own:.1%} in what to keep" if (own := plan.search.get("memory_gap", 0)) >= 0.0005 else ""
     return f"Search: {format_seconds(seconds)} of {total} in all, with a gap of {gap:.1%} among its candidates{memory}."
 
 
-def describe(plan: "Plan") -> str:
+def describe(plan: PlanData) -> str:
     tables = [] if plan.fallback else [layer_table(fold(plan.layers)).plain(), verdict_table(plan).plain()]
     return "\n\n".join("\n".join(part) for part in ([title(plan)], *tables, [verdict(plan), *remarks(plan)]))
