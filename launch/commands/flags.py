@@ -33,7 +33,7 @@ def _flag(text: str, metavar: str | None = None, *names: str) -> Any:
 def _planning(
     cluster: Annotated[str | None, _flag("Such as h100:4x8, cpu:2 or a cluster file.", "SPEC")] = None,
     strategy: Annotated[str | None, _flag("auto (default), data, model, owt, sharded or random:SEED.", "NAME")] = None,
-    pin: Annotated[list[str] | None, _flag("Fix splits, as in 'features.*=height:2,sample:2'.", "PIN")] = None,
+    pin: Annotated[list[str] | None, _flag("Fix splits, as in 'features.*=height:2,sample:2'.", "GLOB=SPLIT")] = None,
     optimizer: Annotated[str | None, _flag("adamw (default), momentum or sgd.", "NAME")] = None,
     replicas: Annotated[int | None, _flag("Batches in a step. Default: one for each rank.", "N")] = None,
     memory: Annotated[str | None, _flag("Peak for each device, such as 12GiB.", "SIZE")] = None,

@@ -151,6 +151,8 @@ def _results(model: nn.Module, calls: list[ExampleCall], source: Source, device:
     results: Results = {"outputs": {}, "gradients": {}}
     for step, (args, kwargs) in enumerate(calls, 1):
         optimizer.zero_grad()
+        for buffer in model.buffers() if module is model else ():
+            _from_rank_0(buffer)
         with source.autocast(device):
             outputs = tensors_in(model(*args, **kwargs))
         results["outputs"] |= {f"output {at}, pass {step}": t.detach() for at, t in enumerate(outputs)}
@@ -189,8 +191,6 @@ def _synchronise(model: nn.Module) -> None:
             total = (torch.zeros_like(parameter) if parameter.grad is None else parameter.grad).to_dense().contiguous()
             dist.all_reduce(total)
             parameter.grad = total / ranks.size
-    for buffer in model.buffers():
-        _from_rank_0(buffer)
 
 
 def _errors(got: Results, want: Results, share: float) -> dict[str, dict[str, float]]:

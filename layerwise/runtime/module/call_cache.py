@@ -1,6 +1,7 @@
 """The programs that a model has for the calls it gets. There are never many, and all ranks have the same."""
 
 import itertools
+import weakref
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -42,6 +43,7 @@ class Entry:
     buffers: Sequence[Tensor]
     apart: frozenset[str]
     changed: str = ""  # a place that made it another kind than one that has been captured
+    witnesses: Sequence["weakref.ref[Any]"] = ()  # the objects in those places, which its key has by address
     guards: Guards = field(default_factory=Guards)
     seen: int = 0
     serial: int = 0  # which build gave `runner` or `refusal`
@@ -96,6 +98,10 @@ class Programs:
         kind = digest((shared, trained, modes))
         key = call, kind, hash(tuple((place.name, value) for place, value in differences))
         entry = self.waiting.pop(key, None) or Entry(call, kind, modes, (), (), apart)
+        if not all(witness() is not None for witness in entry.witnesses):  # only its address has come again
+            entry.seen = 0
+        objects = (place.get() for place, _ in differences if not place.measured)
+        entry.witnesses = [weakref.ref(each) for each in objects if type(each).__weakrefoffset__]
         entry.parameters, entry.buffers = list(named.values()), list(self.module.buffers())
         entry.changed = str(differences[0][0]) if differences else ""
         for earlier in itertools.islice(reversed(self.waiting.values()), 1):  # so that it keeps no tensor alive
@@ -135,6 +141,7 @@ class Programs:
         self.builds += 1
         entry.runner, entry.refusal, entry.fingerprint, entry.serial = runner, refusal, mine, self.builds
         entry.guards = upcoming.guards
+        entry.witnesses = ()
         self.waiting = OrderedDict((key, other) for key, other in self.waiting.items() if other is not entry)
         self.captured = [*(other for other in self.captured if other is not entry), entry][-MOST_GUARDED:]
         if len(runners := self.runners()) > MOST_PROGRAMS:

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from beside_ddp import beside_ddp, mine, network, stepped
-from same_as_ddp import Lambda, assert_close, batch, ddp_backward, loss_of, rank, ranks, small_cnn, wrap
+from same_as_ddp import Lambda, assert_close, batch, buffers_by_replica, ddp_backward, loss_of, rank, ranks, small_cnn, wrap
 from torch import nn
 
 import layerwise
@@ -146,7 +146,8 @@ def from_the_meta_device(folder, strategy):
     ddp_backward(plain, [batch(100 + r, mine(0).shape) for r in range(ranks())])
     for each in (model, plain):
         stepped(each)
-    for name, tensor in plain.state_dict().items():
+    own = dict(zip(dict(plain.named_buffers()), buffers_by_replica[rank()], strict=True))
+    for name, tensor in (plain.state_dict() | own).items():
         assert_close(model.module.state_dict()[name], tensor, name)
 
 

@@ -32,6 +32,8 @@ def equal_to_whole(folder):
     for name in CHECKED_IN_TIMM:
         has = inspect.signature(getattr(timm.optim, name)).parameters
         for settings in ({}, {key: value for key, value in OTHER_SETTINGS.items() if key in has}):
+            if name == "AdafactorBigVision":
+                settings.pop("foreach", None)  # older releases of timm take it and then fail
             plain, model = network(), Stored(network(), 1)
             train(plain, build(name, plain, settings), range(4))
             optimizer = build(name, model, settings)
