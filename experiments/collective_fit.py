@@ -16,16 +16,16 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 
-from layerwise.cost_model import cluster as model
 from layerwise.cost_model.cluster import Cluster
 from layerwise.cost_model.cluster.calibrate import calibrate
 from layerwise.cost_model.cluster.collectives import Curve, parse_kind
 from layerwise.cost_model.cluster.file import load_cluster, toml_lines
 from layerwise.cost_model.cluster.nccl_tests import LoggedRun, read_runs
+from layerwise.cost_model.simulate import constants
 
 HERE = Path(__file__).parent
 KNOTS_BYTES = 2.0 ** np.array([10, 15, 19, 22, 25, 29])
-CANDIDATES = {"_TREE_FILL": (2, 3, 4, 5, 6, 7), "_TREE_EXPOSED": (0.05, 0.1, 0.15, 0.2)}
+CANDIDATES = {"TREE_FILL": (2, 3, 4, 5, 6, 7), "TREE_EXPOSED": (0.05, 0.1, 0.15, 0.2)}
 
 
 def read_aiconfigurator(folder: Path, device: str) -> list[LoggedRun]:
@@ -151,7 +151,7 @@ def many_node_checks(folder: Path) -> Iterator[tuple[str, str, np.ndarray]]:
     yield "nothing", "all but send", of(runs)
     trials = {}
     for values in itertools.product(*CANDIDATES.values()):
-        with mock.patch.multiple(model, **dict(zip(CANDIDATES, values, strict=True))):
+        with mock.patch.multiple(constants, **dict(zip(CANDIDATES, values, strict=True))):
             trials[values] = {name: of(own) for name, own in sources.items()}
 
     def best(without: str | None) -> tuple[float, ...]:

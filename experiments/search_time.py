@@ -25,9 +25,9 @@ import layerwise
 from layerwise.cost_model.cluster.file import load_cluster
 from layerwise.graph.capture import capture
 from layerwise.search.options import Options
-from layerwise.search.planner import EXPOSED, Planner
+from layerwise.search.setting import prepare
 from layerwise.search.splits.capped import solve_capped
-from layerwise.search.splits.tables import Weights
+from layerwise.search.splits.tables import EXPOSED, Weights
 
 EVERY_SPLIT = 10_000  # more candidates than any layer here has
 
@@ -103,8 +103,8 @@ def capture_seconds(name):
 
 def priced(name, cluster):
     """Under caps between the smallest solution and the fastest, with no recomputation to take the strain."""
-    planner = Planner(captured(built(name)), load_cluster(cluster), Options(fuse=True))
-    problem, allowed, weights = planner.problem, planner.allowed, Weights(EXPOSED[1])
+    setting = prepare(captured(built(name)), load_cluster(cluster), Options(fuse=True))
+    problem, allowed, weights = setting.problem, setting.allowed, Weights(EXPOSED[1])
     low, high = (solve_capped(problem, allowed, weights, cap)[0].memory_bytes for cap in (0, math.inf))
     figures = []
     for cap_bytes in (low + share * (high - low) for share in (0.2, 0.5, 0.8)):

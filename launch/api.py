@@ -31,7 +31,8 @@ from layerwise.runtime.weights.distribute import distribute
 from layerwise.search.builder import ProgramBuilder, for_optimizer
 from layerwise.search.explain import write_plan
 from layerwise.search.options import Options
-from layerwise.search.planner import Planner
+from layerwise.search.planner import choose, measure_layers
+from layerwise.search.setting import prepare
 from layerwise.search.splits.strategies import BASELINES
 
 ClusterSpec = str | os.PathLike[str] | Cluster
@@ -188,10 +189,10 @@ def make_plan(
         )
     else:
         with torch.autocast(device.type, enabled=False), torch.device("cpu"):
-            planner = Planner(graph, cluster, options)
+            setting = prepare(graph, cluster, options)
             if options.measure:
-                planner.measure(device, progress.track)
-            plan = write_plan(plan, planner, *planner.run())
+                measure_layers(setting, device, progress.track)
+            plan = write_plan(plan, setting, choose(setting))
     return replace(plan, search={**plan.search, "total_seconds": time.perf_counter() - start})
 
 

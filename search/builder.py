@@ -4,11 +4,11 @@ import math
 import warnings
 from dataclasses import replace
 
-import torch
 from torch import nn
 
 from layerwise.cost_model.cluster import Cluster
-from layerwise.cost_model.simulate.simulator import LIBRARY_BYTES, Simulator
+from layerwise.cost_model.simulate.constants import ALLOCATOR_SHARE, LIBRARY_BYTES
+from layerwise.cost_model.simulate.simulator import Simulator, simulator_for
 from layerwise.errors import FallbackWarning, LayerwiseError
 from layerwise.graph.ir import Graph
 from layerwise.graph.splits import resolve
@@ -16,9 +16,7 @@ from layerwise.mesh import chunks
 from layerwise.plan import Plan
 from layerwise.program.build import build
 from layerwise.program.tasks import Program
-from layerwise.runtime.cuda.streams import Rates
 from layerwise.search.memory.budget import Budget, Fitted, Fitter
-from layerwise.search.planner import ALLOCATOR_SHARE, simulator_for
 from layerwise.units import format_bytes
 
 
@@ -26,9 +24,7 @@ class ProgramBuilder:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.choices, self.cluster = plan, plan.choices, Cluster.from_dict(plan.cluster)
         self.simulator = self._new_simulator()
-        device = self.cluster.device
-        self.rates = Rates(device.flops_per_second(torch.bfloat16), device.memory_bytes_per_second)
-        share = ALLOCATOR_SHARE[device.kind]
+        self.rates, share = self.simulator.rates, ALLOCATOR_SHARE[self.cluster.device.kind]
         self.budget = Budget(plan.memory_bytes * share, plan.host_bytes, plan.options.get("memory_policy", "auto"))
 
     def __deepcopy__(self, memo: dict[int, object]) -> "ProgramBuilder":

@@ -15,8 +15,9 @@ from layerwise.plan import Plan
 from layerwise.plan.data import Figure, PlannedLayer, RunnerUp, compute_seconds
 from layerwise.program.saved import Origins
 from layerwise.program.tasks import Collective, Compute, Forward
-from layerwise.search.planner import EXPOSED, Candidate, Planner
-from layerwise.search.splits.tables import Weights
+from layerwise.search.planner import Outcome
+from layerwise.search.setting import Candidate, Setting
+from layerwise.search.splits.tables import EXPOSED, Weights
 
 MOST_EVENTS = 20_000
 MOST_MEMORY_POINTS = 2000
@@ -32,8 +33,9 @@ def totals(forecast: Forecast) -> dict[str, Any]:
     }
 
 
-def write_plan(blank: Plan, planner: Planner, best: Candidate, baselines: dict[str, Candidate]) -> Plan:
-    choices, layers = best.choices, LayerRows(planner, best).finished()
+def write_plan(blank: Plan, setting: Setting, outcome: Outcome) -> Plan:
+    best = outcome.best
+    choices, layers = best.choices, LayerRows(setting, best).finished()
     return replace(
         blank,
         layers=layers,
@@ -45,17 +47,17 @@ def write_plan(blank: Plan, planner: Planner, best: Candidate, baselines: dict[s
         interiors=choices.interiors,
         **totals(best.fitted.forecast),
         baselines={
-            name: totals(own.fitted.forecast) | {"fits": bool(planner.fitter.fits(own.fitted))}
-            for name, own in baselines.items()
+            name: totals(own.fitted.forecast) | {"fits": bool(setting.fitter.fits(own.fitted))}
+            for name, own in outcome.baselines.items()
         },
-        search={"seconds": planner.search_seconds, "gap": float(best.gap), "memory_gap": float(best.fitted.gap)},
-        notes=planner.notes,
-        forecast=detail(planner, best.fitted.forecast, layers),
+        search={"seconds": setting.clock.seconds, "gap": float(best.gap), "memory_gap": float(best.fitted.gap)},
+        notes=outcome.notes,
+        forecast=detail(setting, outcome, layers),
     )
 
 
-def detail(planner: Planner, forecast: Forecast, layers: list[PlannedLayer]) -> dict[str, Any]:
-    compute = sum(map(compute_seconds, layers)) or 1
+def detail(setting: Setting, outcome: Outcome, layers: list[PlannedLayer]) -> dict[str, Any]:
+    forecast, compute = outcome.best.fitted.forecast, sum(map(compute_seconds, layers)) or 1
     without_rule: dict[str, float] = {}
     for layer in (layer for layer in layers if not layer["has_rule"]):
         without_rule[layer["op"]] = without_rule.get(layer["op"], 0) + compute_seconds(layer) / compute
@@ -64,12 +66,12 @@ def detail(planner: Planner, forecast: Forecast, layers: list[PlannedLayer]) -> 
         "host_bytes": int(forecast.host_bytes),
         "waiting_seconds": float(forecast.waiting_seconds),
         "link_bytes": {"node": max(forecast.bytes_sent - forecast.network_bytes, 0), "network": forecast.network_bytes},
-        "stream_seconds": {str(count): float(seconds) for count, seconds in planner.stream_seconds.items()},
-        "fragment_seconds": {str(count): float(seconds) for count, seconds in planner.fragment_seconds.items()},
+        "stream_seconds": {str(count): float(seconds) for count, seconds in outcome.stream_seconds.items()},
+        "fragment_seconds": {str(count): float(seconds) for count, seconds in outcome.fragment_seconds.items()},
         "without_rule": without_rule,
         "measured": {
-            "device": planner.cluster.device.measured,
-            "links": planner.cluster.links_measured,
+            "device": setting.cluster.device.measured,
+            "links": setting.cluster.links_measured,
             "layers": any(layer["measured"] for layer in layers),
         },
         "timeline": timeline(forecast),
@@ -101,16 +103,16 @@ def memory_curve(forecast: Forecast) -> list[list[float]]:
 class LayerRows:
     """The plan's layers, each charged with its own part of the simulated step."""
 
-    def __init__(self, planner: Planner, best: Candidate) -> None:
-        self.planner, self.best, self.timing = planner, best, planner.simulator.timing
+    def __init__(self, setting: Setting, best: Candidate) -> None:
+        self.setting, self.best, self.timing = setting, best, setting.simulator.timing
         self.rows: dict[str, PlannedLayer] = {}
         self.owners: dict[str, str] = {}  # the layer that makes a tensor, or else that first uses it
 
     def finished(self) -> list[PlannedLayer]:
-        alternatives = self.planner.problem.alternatives(self.best.picks, Weights(EXPOSED[1]))
-        for index, layer in enumerate(self.planner.graph.layers):
+        alternatives = self.setting.problem.alternatives(self.best.picks, Weights(EXPOSED[1]))
+        for index, layer in enumerate(self.setting.graph.layers):
             if not layer.shared:
-                split = self.planner.space.splits(index)[self.best.picks[index]]
+                split = self.setting.space.splits(index)[self.best.picks[index]]
                 self.rows[layer.name] = self._describe(layer, split, self._runner_up(index, *alternatives[index]))
         self._charge_events()
         self._charge_memory()
@@ -121,8 +123,8 @@ class LayerRows:
         return list(self.rows.values())
 
     def _describe(self, layer: Layer, split: Split, runner_up: RunnerUp | None) -> PlannedLayer:
-        mesh, given = self.planner.mesh, self.best.plain.given
-        work = work_of(layer, split, mesh, self.planner.replicas)
+        mesh, given = self.setting.space.mesh, self.best.plain.given
+        work = work_of(layer, split, mesh, self.setting.space.replicas)
         used = zip(layer.operands, self.timing.compute.tensor_bytes(layer, work), strict=False)
         elements = {value.stored: size / value.dtype.itemsize for value, size in used if value.kind == "parameter"}
         stored = sum(given[value].size_bytes / value.dtype.itemsize for value in elements)
@@ -153,7 +155,7 @@ class LayerRows:
 
     def _runner_up(self, index: int, compute: Floats, moves: Floats) -> RunnerUp | None:
         """The cheapest split with other degrees, were the neighbours to stay as they are."""
-        splits, pick, mesh = self.planner.space.splits(index), self.best.picks[index], self.planner.mesh
+        splits, pick, mesh = self.setting.space.splits(index), self.best.picks[index], self.setting.space.mesh
         chosen = degrees(splits[pick], mesh)
         for rival in np.argsort(compute + moves, kind="stable"):
             if (split := degrees(splits[rival], mesh)) != chosen:
@@ -182,7 +184,7 @@ class LayerRows:
                     if row := self._row(move.value.name):
                         share = move.hop.elements * task.dtype.itemsize / task.size_bytes
                         row["transfer_seconds"] += share * (stop - start)
-                        row["bytes_sent"] += share * sent * self.planner.mesh.ranks
+                        row["bytes_sent"] += share * sent * self.setting.space.mesh.ranks
 
     def _charge_memory(self) -> None:
         fitted = self.best.fitted

@@ -10,7 +10,7 @@ from torch import nn
 from layerwise.cost_model.cluster.file import load_cluster
 from layerwise.graph.capture import capture
 from layerwise.search.options import Options
-from layerwise.search.planner import Planner
+from layerwise.search.setting import prepare
 
 
 class Block(nn.Module):
@@ -58,6 +58,6 @@ def graph_of(model, args):
     return capture(model, args, {}, torch.device("cpu"))
 
 
-def planner_for(model, args, cluster, **options):
+def setting_for(model, args, cluster, **options):
     machines = load_cluster(cluster)
-    return Planner(graph_of(model, args), machines, Options.parse(options, machines.ranks))
+    return prepare(graph_of(model, args), machines, Options.parse(options, machines.ranks))

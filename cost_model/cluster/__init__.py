@@ -10,23 +10,12 @@ import numpy as np
 from layerwise.cost_model.cluster.collectives import MAX_RANKS, Array, Curve, Link, Size, bytes_sent
 from layerwise.cost_model.cluster.device import Device
 from layerwise.cost_model.cluster.fields import TIME, Table
+from layerwise.cost_model.simulate import constants
 from layerwise.errors import LayerwiseError
 
 __all__ = ["FORMAT", "Cluster", "Device", "Link"]
 
 FORMAT = 1
-
-# Fitted to the runs in experiments/many_node_runs.toml; experiments/collective_fit.py prints the best values.
-_TREE_FILL = 5.0  # the most that filling a tree's pipeline takes, in latencies: NCCL's chunks stop growing
-_TREE_EXPOSED = 0.1  # the share of the faster tier's time that a tree fails to hide behind the slower tier's
-# The most that filling a ring takes. Those runs fit 2 to 5 equally. NCCL's tuning model gives a ring's hops 3.4 us in
-# a node and 14 us between nodes in its protocol for large messages: about 1 + 2.5 times the presets' latencies.
-_RING_FILL = 2.5
-# Read off the sends in that table: what twice as many channels to a peer on another node multiply the rate by.
-_CHANNEL_GAIN = 1.75
-# Not checked against a run: the share of the cards' rate that a tree of more than two nodes reaches if the GPUs do its
-# sums. NCCL's own tuning model takes about this for both its plain trees and its all-gather trees.
-_TREE_EFFICIENCY = 0.75
 
 
 @dataclass(frozen=True)
@@ -151,10 +140,10 @@ class Cluster:
             return 1.0
         send = max(sends, key=lambda curve: curve.ranks)
         headroom = self.network.bytes_per_second / send.peak_bytes_per_second
-        if headroom < _CHANNEL_GAIN:  # the card set the pace, so the curve does not show what a channel carries
+        if headroom < constants.CHANNEL_GAIN:  # the card set the pace, so the curve hides what a channel carries
             return 1.0
         doublings = math.log2(_peer_channels(ranks, local) / _peer_channels(send.ranks, 1))
-        return min(math.pow(_CHANNEL_GAIN, doublings), headroom)
+        return min(math.pow(constants.CHANNEL_GAIN, doublings), headroom)
 
     def _ring(self, kind: str, size: Array, ranks: int, nodes: int, cards: float, bus: int) -> Array:
         """One ring through all ranks for each card. Every link carries all the bytes, so the slower tier decides."""
@@ -172,7 +161,7 @@ class Cluster:
         if self.device.kind == "cpu":
             return latency + transfer
         # All links of a ring start at once, so a long transfer hides the fill. `hypot` is a soft maximum.
-        return latency + np.hypot(transfer, _fill(latency, outer, _RING_FILL))
+        return latency + np.hypot(transfer, _fill(latency, outer, constants.RING_FILL))
 
     def _tree(self, kind: str, size: Array, local: int, nodes: int, cards: float, bus: int) -> Array:
         """Reduce inside each node, then go up and down a binary tree of nodes, as one pipeline."""
@@ -183,14 +172,14 @@ class Cluster:
         sent = size * 2.0 if kind == "all_reduce" and nodes > 2 else bytes_sent(kind, size, nodes)
         outer = self.network.timing(kind, nodes).transfer(sent / cards)
         if nodes > 2 and not (local > 1 and self.node.reduces_in_switch):
-            outer = outer / _TREE_EFFICIENCY
+            outer = outer / constants.TREE_EFFICIENCY
         transfer = outer
         if local > 1:
             timing = self.node.timing(kind, local)
             inner = timing.transfer(bytes_sent(kind, size * bus, local))
             latency += max(timing.latency_seconds - self.node.launch_seconds, 0)  # one launch serves both tiers
-            transfer = np.maximum(inner, outer) + _TREE_EXPOSED * np.minimum(inner, outer)
-        return latency + transfer + _fill(latency, outer, _TREE_FILL)
+            transfer = np.maximum(inner, outer) + constants.TREE_EXPOSED * np.minimum(inner, outer)
+        return latency + transfer + _fill(latency, outer, constants.TREE_FILL)
 
     def to_dict(self) -> dict[str, Any]:
         names = ("name", "nodes", "per_node", "slots", "host_latency_seconds")

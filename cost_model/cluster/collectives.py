@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerwise.cost_model.cluster.fields import RATE, TIME, Table, fold
+from layerwise.cost_model.simulate import constants
 from layerwise.errors import LayerwiseError
 
 Kind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send"]
@@ -135,12 +136,12 @@ class Link:
 
     @cached_property
     def reduces_in_switch(self) -> bool:
-        """Whether the curves show NVLS. Without it, all-reduce's rate is within a tenth of its two halves'."""
+        """Whether the curves show NVLS."""
         peaks = {
             kind: max((curve.peak_bytes_per_second for curve in self.curves if curve.kind == kind), default=0)
             for kind in KINDS
         }
-        return peaks["all_reduce"] > 1.2 * max(peaks["all_gather"], peaks["reduce_scatter"]) > 0
+        return peaks["all_reduce"] > constants.NVLS_GAIN * max(peaks["all_gather"], peaks["reduce_scatter"]) > 0
 
     def timing(self, kind: str, ranks: int) -> CollectiveTime:
         if (kind, ranks) not in self._timings:

@@ -12,9 +12,9 @@ from layerwise.cost_model.cluster import Cluster, shape_name
 from layerwise.cost_model.cluster.collectives import MAX_RANKS, Curve, Link
 from layerwise.cost_model.cluster.device import Device
 from layerwise.cost_model.cluster.fields import Table
+from layerwise.cost_model.simulate import constants
 from layerwise.errors import LayerwiseError
 
-_USABLE_SHARE = 0.98  # of the gigabytes in a GPU's name, the GiB that CUDA can allocate
 _SMALLER_MEMORY_GB_S = {("a100", 40): 1555, ("p100", 12): 549}  # NVIDIA's nominal rates, where they are lower too
 
 
@@ -158,7 +158,7 @@ def smallest_variant(device: Device, gpus: Iterable[str]) -> Device:
     return replace(
         device,
         name=min(sizes)[1].upper(),
-        memory_bytes=round(_USABLE_SHARE * gigabytes * 2**30),
+        memory_bytes=round(constants.USABLE_SHARE * gigabytes * 2**30),
         memory_bytes_per_second=min(device.memory_bytes_per_second, rate),
         source=f"memory as named by nccl-tests, over {device.source}",
     )

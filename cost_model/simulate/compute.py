@@ -8,23 +8,14 @@ from typing import Any, NamedTuple
 import torch
 
 from layerwise.cost_model.cluster.device import Device
+from layerwise.cost_model.simulate import constants
 from layerwise.graph.factors import REPLICA
 from layerwise.graph.ir import Layer
 from layerwise.graph.local import Placed, Split, folds, operand_spans, result_spans, vectorises
 from layerwise.graph.splits import parts_of
 from layerwise.mesh import Mesh, chunks
 
-# The share of a data sheet's figures that good kernels reach. A measured device has them in its figures.
-MATRIX_EFFICIENCY = 0.7
-BANDWIDTH_EFFICIENCY = 0.85
-ATTENTION_EFFICIENCY = 0.45  # of a matrix product's: its softmax and dropout run between the products
-# Matrix units run at half speed when a dim is this short, for 32-bit and for 16-bit operands.
-HALF_SPEED_LENGTH = {"cuda": {4: 24, 2: 48}, "cpu": {4: 12, 2: 12}}
 WINOGRAD_GAIN = 2.25  # F(2×2, 3×3) takes 16 products for 36
-# Unfused on a GPU, torch's channels-last kernels for these take this many times their launches and their traffic.
-# From DenseNet-121's layers at batch 64 in bf16, each timed alone on one H200.
-CHANNELS_LAST_SLOWDOWN = {"batch_norm": 2.5, "cat": 3.3, "max_pool2d": 5.0, "avg_pool2d": 12.5}
-EAGER_LAYER_SECONDS = (5e-5, 6e-5)  # Python and autograd around a layer's forward and backward, on the CPU
 
 
 class Times(NamedTuple):
@@ -96,7 +87,8 @@ class Outline(NamedTuple):
 class ComputeModel:
     def __init__(self, device: Device, fused: bool) -> None:
         self.device, self.fused = device, fused
-        self.bytes_per_second = device.memory_bytes_per_second * (1 if device.measured else BANDWIDTH_EFFICIENCY)
+        reached = 1 if device.measured else constants.BANDWIDTH_EFFICIENCY
+        self.bytes_per_second = device.memory_bytes_per_second * reached
         self.measured: dict[tuple[Hashable, Work], Times] = {}
         # Measured over estimated, by signature, for the splits that were not timed themselves.
         self.corrections: dict[int, Times] = {}
@@ -164,13 +156,10 @@ class ComputeModel:
             arithmetic = rule.flops * share / self._flops_per_second(layer, work, dict(work.lengths))
             if causal_factor(layer) in dict(work.lengths):
                 arithmetic *= 2  # the last shard sees all keys, under a mask of which no kernel skips a half
-            forward = (
-                2 * launch
-                + max(arithmetic, sum(sizes) / self.bytes_per_second)
-                + 0.3 * min(arithmetic, sum(sizes) / self.bytes_per_second)
-            )
-            products = min(2.5, sum(len(layer.operands[index].shape) > 1 for index in needs.trained))
-            backward = products * forward
+            shorter, longer = sorted((arithmetic, sum(sizes) / self.bytes_per_second))
+            forward = 2 * launch + longer + constants.SHORTER_EXPOSED * shorter
+            products = sum(len(layer.operands[index].shape) > 1 for index in needs.trained)
+            backward = min(constants.MOST_BACKWARD_PRODUCTS, products) * forward
         else:
             # A normalisation reads its input once for the statistics and once more to apply them.
             passes = 2 if rule.two_pass else 1
@@ -188,26 +177,27 @@ class ComputeModel:
         if not shape.batches and work.held > 1:  # the replicas' results are stacked
             forward, backward = (seconds + 2 * sum(results) / self.bytes_per_second for seconds in (forward, backward))
         if device.kind == "cpu":
-            forward, backward = forward + EAGER_LAYER_SECONDS[0] * calls, backward + EAGER_LAYER_SECONDS[1] * calls
+            forward += constants.EAGER_LAYER_SECONDS[0] * calls
+            backward += constants.EAGER_LAYER_SECONDS[1] * calls
         return Times(forward, backward if needs.outputs else 0)
 
     def _slowdown(self, layer: Layer) -> float:
         if self.fused or self.device.kind != "cuda" or layer.results[0].order != (0, 2, 3, 1):
             return 1
-        return CHANNELS_LAST_SLOWDOWN.get(layer.op_name, 1)
+        return constants.CHANNELS_LAST_SLOWDOWN.get(layer.op_name, 1)
 
     def _flops_per_second(self, layer: Layer, work: Work, lengths: Mapping[str, int]) -> float:
         dtype, tf32 = layer.autocast or layer.results[0].dtype, uses_tf32(layer)
-        rate = self.device.flops_per_second(dtype, tf32) * (1 if self.device.measured else MATRIX_EFFICIENCY)
+        rate = self.device.flops_per_second(dtype, tf32) * (1 if self.device.measured else constants.MATRIX_EFFICIENCY)
         # Without tensor cores, cuDNN runs dense 3×3 convolutions by Winograd's method.
         plain = self.device.flops_per_second(dtype, tf32) == self.device.fp32_flops_per_second
         if self.device.kind == "cuda" and plain and dtype == torch.float32 and suits_winograd(layer):
             rate *= WINOGRAD_GAIN
-        rate *= ATTENTION_EFFICIENCY if "attention" in layer.op_name else 1
+        rate *= constants.ATTENTION_EFFICIENCY if "attention" in layer.op_name else 1
         sizes = {**layer.rule.sizes, **lengths}
         # A convolution contracts over its window too, which its arithmetic per output shows.
         outputs = math.prod(layer.results[0].shape)
         contracted = layer.rule.flops / 2 / outputs * sizes.get("reduce", 1) / layer.rule.sizes.get("reduce", 1)
         shortest = min(contracted, sizes["channel"] if "channel" in self.shape(layer).matrix_factors else contracted)
-        half = HALF_SPEED_LENGTH[self.device.kind][2 if dtype.itemsize <= 2 else 4]
+        half = constants.HALF_SPEED_LENGTH[self.device.kind][2 if dtype.itemsize <= 2 else 4]
         return rate * shortest / (shortest + half)

@@ -1,13 +1,19 @@
 """Plays a rank's program through: compute in order, with collectives and host copies beside it."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from layerwise.cost_model.simulate.links import mask_of
+from layerwise.cost_model.cluster import Cluster
+from layerwise.cost_model.simulate import constants
+from layerwise.cost_model.simulate.compute import ComputeModel
+from layerwise.cost_model.simulate.links import LinkModel, mask_of
 from layerwise.cost_model.simulate.timing import Timing, is_view
+from layerwise.mesh import Mesh
 from layerwise.program.tasks import (
     BOUNDARIES,
     Backward,
@@ -22,7 +28,7 @@ from layerwise.program.tasks import (
 )
 from layerwise.runtime.cuda.arenas import PAGE_BYTES, SMALL_BYTES
 from layerwise.runtime.cuda.critical_path import Activity, schedule
-from layerwise.runtime.cuda.streams import LEAST_FILL, RAMP_SECONDS
+from layerwise.runtime.cuda.streams import Rates
 
 
 class Optimizer(NamedTuple):
@@ -36,14 +42,8 @@ class Optimizer(NamedTuple):
 
 OPTIMIZERS = {"sgd": Optimizer(0, 0, 3, 3), "momentum": Optimizer(1, 0, 5, 8), "adamw": Optimizer(2, 1, 7, 20)}
 LOSS_COPIES = 4  # of the outputs: the user's, two that a softmax loss makes, and the gradient
-LOSS_KERNELS = 12  # with the copies into and out of the graphs
-LIBRARY_BYTES = {"cuda": 64 * 2**20, "cpu": 0}  # cuBLAS and cuDNN workspaces
 # torch's allocator packs smaller tensors into segments, and the last of each is partly empty.
-PACKED_BYTES, SEGMENT_BYTES, PACKING_WASTE = 10 * 2**20, 20 * 2**20, 0.1
-GRAPH_LAUNCH_SECONDS = 2e-5
-# Autograd, the optimizer and the graphs' launches, as fitted on the host of one H200.
-PYTHON_SECONDS = 1.65e-3
-PYTHON_PARAMETER_SECONDS = 2.35e-5
+PACKED_BYTES, SEGMENT_BYTES = 10 * 2**20, 20 * 2**20
 WINDOW = 300  # jobs
 
 
@@ -80,6 +80,12 @@ class Simulator:
             self.optimizer = self.optimizer._replace(state=self.optimizer.state + self.optimizer.scratch, scratch=0)
         self.stream_gain = 1.0  # the compute's time on several streams, over that on one
 
+    @cached_property
+    def rates(self) -> Rates:
+        device, reached = self.cluster.device, constants.ROOFLINE_REACHED
+        full = reached * device.flops_per_second(torch.bfloat16), reached * device.memory_bytes_per_second
+        return Rates(*full, constants.RAMP_SECONDS, constants.LEAST_FILL, constants.CROSSING_SECONDS)
+
     def trained_bytes(self, program: Program) -> int:
         return sum(program.given[value].size_bytes for value in program.gradients if value.kind == "parameter")
 
@@ -94,7 +100,7 @@ class Simulator:
         on_gpu = cluster.device.kind == "cuda"
         # A GPU's host runs ahead of it, which hides the ranks' agreement unless that outlasts the step.
         agreement = cluster.host_latency_seconds * (cluster.ranks > 1)
-        free = {"compute": 2 * GRAPH_LAUNCH_SECONDS if on_gpu else agreement}
+        free = {"compute": 2 * constants.GRAPH_LAUNCH_SECONDS if on_gpu else agreement}
         ready: dict[Slot, float] = {}
         events: list[Event] = []
         sent = network = waiting = 0.0
@@ -123,25 +129,19 @@ class Simulator:
         outputs = sum(slot.size_bytes for slot in program.outputs)
         inputs = sum(program.given[value].size_bytes for value in program.graph.inputs)
         traffic = 2 * LOSS_COPIES * outputs + 2 * inputs * on_gpu
-        play(
-            program.forward,
-            "loss",
-            LOSS_KERNELS * cluster.device.kernel_seconds + traffic / self.timing.compute.bytes_per_second,
-        )
+        launches = constants.LOSS_KERNELS * cluster.device.kernel_seconds
+        play(program.forward, "loss", launches + traffic / self.timing.compute.bytes_per_second)
         trained = self.trained_bytes(program)
-        play(
-            program.backward,
-            "optimizer",
-            self.optimizer_seconds(trained)
-            + cluster.device.kernel_seconds * len(program.gradients) * (0.1 if on_gpu else 3),
-        )
+        kernels = constants.OPTIMIZER_KERNELS[cluster.device.kind]
+        launches = cluster.device.kernel_seconds * len(program.gradients) * kernels
+        play(program.backward, "optimizer", self.optimizer_seconds(trained) + launches)
         fixed, memory = self.memory(program, absent)
         if self.timing.fused:
             memory = with_late_widening(program, absent, memory)
         peak = max(int(memory.max(initial=fixed)), fixed + trained * (1 + self.optimizer.scratch))
         host = sum(task.writes[0].size_bytes for task in program.forward if isinstance(task, Offload))
         totals = int(sent * cluster.ranks), int(network * cluster.ranks)
-        python = on_gpu * (PYTHON_SECONDS + PYTHON_PARAMETER_SECONDS * len(program.gradients))
+        python = on_gpu * (constants.PYTHON_SECONDS + constants.PYTHON_PARAMETER_SECONDS * len(program.gradients))
         return Forecast(max(free["compute"], agreement), peak, *totals, host, waiting, fixed, python, events, memory)
 
     def state_bytes(self, program: Program) -> int:
@@ -155,12 +155,12 @@ class Simulator:
         outputs = LOSS_COPIES * sum(slot.size_bytes for slot in program.outputs)
         sizes = (program.given[value].size_bytes for value in program.graph.parameters)
         packed = (1 + self.optimizer.state) * sum(size for size in sizes if size < PACKED_BYTES)
-        given += on_gpu * int(SEGMENT_BYTES + PACKING_WASTE * packed)
+        given += on_gpu * int(SEGMENT_BYTES + constants.PACKING_WASTE * packed)
         return (
             given
             + outputs
             + self.optimizer.state * self.trained_bytes(program)
-            + LIBRARY_BYTES[self.cluster.device.kind]
+            + constants.LIBRARY_BYTES[self.cluster.device.kind]
         )
 
     def memory(self, program: Program, absent: set[Slot]) -> tuple[int, NDArray[np.int64]]:
@@ -186,7 +186,7 @@ class Simulator:
     def stream_seconds(self, program: Program, counts: tuple[int, ...]) -> dict[int, float]:
         """The compute's time under each stream count, from the scheduler that the runtime uses on kernels."""
         seconds, _ = self.timing.of(program)
-        totals = dict.fromkeys(counts, 0.0)
+        totals, crossing = dict.fromkeys(counts, 0.0), self.rates.crossing_seconds
         for tasks in (program.forward, program.backward):
             jobs: list[Activity] = []
             makers: dict[Slot, set[int]] = {}
@@ -199,12 +199,17 @@ class Simulator:
                     makers.update(dict.fromkeys(writes, {len(jobs)} if own else after))
                     if own:
                         part = own / len(groups)
-                        jobs.append(Activity(part, max(LEAST_FILL, part / (part + RAMP_SECONDS)), after))
+                        jobs.append(Activity(part, self.rates.fill(part), after))
             for window in windows(jobs):
                 alone = sum(job.seconds for job in window)
                 for count in counts:
-                    totals[count] += schedule(window, count, [], set(), set(), 0).seconds if count > 1 else alone
+                    planned = schedule(window, count, [], set(), set(), 0, crossing) if count > 1 else None
+                    totals[count] += planned.seconds if planned else alone
         return totals
+
+
+def simulator_for(cluster: Cluster, mesh: Mesh, fused: bool, optimizer: str) -> Simulator:
+    return Simulator(Timing(ComputeModel(cluster.device, fused), LinkModel(cluster, mesh)), optimizer)
 
 
 def windows(jobs: list[Activity]) -> list[list[Activity]]:

@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 
+from layerwise.cost_model.simulate import constants
 from layerwise.cost_model.simulate.compute import ComputeModel, work_of
 from layerwise.cost_model.simulate.links import KINDS, LinkModel, mask_of
 from layerwise.graph.ir import Layer
@@ -25,14 +26,8 @@ from layerwise.program.tasks import (
     Task,
 )  # fmt: skip
 
-# The share of a plain copy's rate that generated kernels reach, by that rate: the cores limit them on faster memory.
-FUSED_SHARES = {"cuda": ((2.85e12, 4.08e12), (0.9, 0.78)), "cpu": ((0.0,), (0.8,))}  # from an H100 and an H200
-FUSED_LAUNCH = {"cuda": 1.35, "cpu": 1.0}  # times the least time of a kernel
 MOST_REPEATED_READS = 2  # large tensors, for the compiler to compute a value again in each kernel that uses it
-OVERLAP_PASSES = 0.8  # what each further window over an element costs pooling each way, in passes over its input
-FRESH_WRITES = {"cuda": 1.0, "cpu": 2.5}  # a CPU's new tensor is not in its caches, and may take page faults
 MAPPED_BYTES = 32 * 2**20  # glibc maps a block this large anew every time, so that every page faults
-EAGER_TENSOR_SECONDS = 1.5e-5  # Python around each tensor that is packed, unpacked or converted, on the CPU
 
 
 def is_view(task: Task) -> bool:
@@ -104,22 +99,22 @@ def overlap_bytes(task: Task) -> float:
     kernel, dims = layer.arguments["kernel_size"], int(layer.op_name[len("max_pool")])
     window = math.prod(per_dim(kernel, dims))
     visits = window * layer.results[0].size_bytes / max(layer.operands[0].size_bytes, 1)
-    return (
-        OVERLAP_PASSES * max(visits - 1, 0) * (task.writes if isinstance(task, Backward) else task.reads)[0].size_bytes
-    )
+    pooled = (task.writes if isinstance(task, Backward) else task.reads)[0]
+    return constants.OVERLAP_PASSES * max(visits - 1, 0) * pooled.size_bytes
 
 
 class Timing:
     def __init__(self, compute: ComputeModel, links: LinkModel) -> None:
         self.compute, self.links, self.fused, self.device = compute, links, compute.fused, compute.device
-        self.tensor_seconds = self.device.kernel_seconds + EAGER_TENSOR_SECONDS * (self.device.kind == "cpu")
+        self.python_seconds = constants.EAGER_TENSOR_SECONDS * (self.device.kind == "cpu")  # for each tensor
+        self.tensor_seconds = self.device.kernel_seconds + self.python_seconds
 
     def alone(self, task: Task) -> float:
         """Without fusion."""
         if isinstance(task, Collective):
             return float(self.links.seconds(KINDS.index(task.kind), mask_of(task.axes), task.size_bytes))
         if isinstance(task, Offload | Prefetch):
-            return 1e-5 + task.writes[0].size_bytes / self.device.host_bytes_per_second
+            return constants.HOST_COPY_SECONDS + task.writes[0].size_bytes / self.device.host_bytes_per_second
         if (
             isinstance(task, Compute)
             and task.placed.layer.signature >= 0
@@ -130,11 +125,10 @@ class Timing:
             return times.backward if isinstance(task, Backward) else times.forward
         if isinstance(task, Fence):
             return 0
-        tensors = max(len(task.reads), len(task.writes))
-        python = EAGER_TENSOR_SECONDS * tensors * (self.device.kind == "cpu")
+        python = self.python_seconds * max(len(task.reads), len(task.writes))
         if is_view(task):
             return python
-        written = sum(slot.size_bytes for slot in task.writes) * FRESH_WRITES[self.device.kind]
+        written = sum(slot.size_bytes for slot in task.writes) * constants.FRESH_WRITES[self.device.kind]
         moved = sum(slot.size_bytes for slot in task.reads) + written
         # A conversion seldom has more to do than scale in place.
         faults = 0 if isinstance(task, Convert) and not task.copy else self.fault_seconds(task)
@@ -165,8 +159,8 @@ class Timing:
         absent = unwritten(program)
         inputs: dict[Slot, set[Slot]] = {}  # what an absent tensor is computed from, wherever it is used
         seconds, rate = {}, self.compute.bytes_per_second
-        rate *= float(np.interp(rate, *FUSED_SHARES[self.device.kind]))
-        launch = self.device.kernel_seconds * FUSED_LAUNCH[self.device.kind]
+        rate *= float(np.interp(rate, *constants.FUSED_SHARES[self.device.kind]))
+        launch = self.device.kernel_seconds * constants.FUSED_LAUNCH[self.device.kind]
         for task in program.tasks:
             if not fuses(task):
                 seconds[task] = self.alone(task) + 2 * self.padding_bytes(task) / rate

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from layerwise.cost_model.simulate import constants
 from layerwise.cost_model.simulate.simulator import Simulator, lifetimes
 from layerwise.cost_model.simulate.timing import fuses, is_view
 from layerwise.graph.ir import Layer
 from layerwise.program.saved import Fate, Origins
 from layerwise.program.tasks import Collective, Compute, Program, Slot
 
-OFFLOAD_SECONDS = 3e-5  # two copies cut a region in two, each
 LEAST_OFFLOAD_BYTES = 2**20
 
 State = Fate | None  # None keeps it
@@ -97,7 +97,8 @@ def items_of(program: Program, simulator: Simulator) -> list[Item]:
         if item.fleeting:
             item.seconds = 0
         elif timing.fused and item.cheap:  # joins the kernel that uses it: at most it and its operands move
-            item.seconds = (2 if item.uses else 0.5) * item.size_bytes / timing.compute.bytes_per_second
+            passes = constants.FUSED_REPLAY_PASSES[not item.uses]
+            item.seconds = passes * item.size_bytes / timing.compute.bytes_per_second
     return items
 
 
@@ -184,7 +185,7 @@ class Ledger:
 
     def offload_seconds(self, index: int) -> float:
         """What an offload costs even when the link has room for it."""
-        return OFFLOAD_SECONDS + 2 * self.items[index].size_bytes / self.device_rate
+        return constants.OFFLOAD_SECONDS + 2 * self.items[index].size_bytes / self.device_rate
 
     @property
     def host_bytes(self) -> int:

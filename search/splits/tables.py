@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from layerwise.cost_model.simulate import constants
 from layerwise.cost_model.simulate.compute import Work, work_of
 from layerwise.cost_model.simulate.edges import ALL_GATHER, Side, transfer
 from layerwise.cost_model.simulate.links import Floats, mask_of
@@ -15,7 +16,8 @@ from layerwise.graph.local import Placed, operand_spans
 from layerwise.graph.two_pass import takes_two_passes
 from layerwise.search.splits.space import Space
 
-FUSED_SHARE = 0.4  # of its own time, what an elementwise layer adds to the kernel that it joins
+EXPOSED = (1.0, 0.35, 0.05)  # shares of the parameters' transfers that are assumed not to hide behind compute
+KEPT = (1.0, 0.4, 0.1)  # shares of the saved activations that recomputation is assumed to leave
 TIE_SECONDS = 1e-9  # for each place down a list of candidates, so that ties go to the plainer
 STATISTICS_BYTES = 4096.0  # of a normalisation: so few that only the latency counts
 
@@ -82,7 +84,7 @@ def node_terms(space: Space, simulator: Simulator) -> Terms:
 
 def layer_costs(space: Space, simulator: Simulator, layer: Layer, saved: tuple[int, ...]) -> Costs:
     timing, rule = simulator.timing, layer.rule
-    share = FUSED_SHARE if timing.fused and rule.cheap else 1
+    share = constants.FUSED_SHARE if timing.fused and rule.cheap else 1
 
     @cache
     def alone(work: Work) -> tuple[float, float]:

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 
 LEISURE = 0.3  # a kernel is not urgent if the path from it is shorter than this share of what is left to do
 LOOKAHEAD = 1000  # jobs; without a limit, a very deep model takes time quadratic in its depth
-CROSSING_SECONDS = 1e-6  # an edge between streams delays its kernel by about this
 
 
 @dataclass
@@ -53,7 +52,13 @@ def path_lengths(jobs: Sequence[Activity]) -> tuple[list[float], list[float]]:
 
 
 def schedule(
-    jobs: Sequence[Activity], count: int, sizes: Sequence[int], held: set[int], kept: set[int], limit_bytes: float
+    jobs: Sequence[Activity],
+    count: int,
+    sizes: Sequence[int],
+    held: set[int],
+    kept: set[int],
+    limit_bytes: float,
+    crossing_seconds: float = 0,
 ) -> Schedule:
     """Buffers in `held` exist at the start, and those in `kept` must at the end.
 
@@ -111,7 +116,7 @@ def schedule(
             if (stream := free_stream(index)) is None:
                 continue
             crossing = any(result.streams[other] != stream for other in job.after)
-            running[stream], last[stream] = (index, job.seconds + CROSSING_SECONDS * crossing), index
+            running[stream], last[stream] = (index, job.seconds + crossing_seconds * crossing), index
             ready.remove(index)
             result.order.append(index)
             result.streams[index], result.starts[index] = stream, result.seconds

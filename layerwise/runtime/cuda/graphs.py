@@ -17,6 +17,7 @@ from layerwise.garbage import without_collection
 from layerwise.graph.ir import Value
 from layerwise.program.tasks import Task
 from layerwise.runtime.cuda.arenas import Launcher
+from layerwise.runtime.cuda.stream_policy import STREAM_COUNTS, best_count, has_room, saves_time
 from layerwise.runtime.cuda.streams import MAIN, Action, Rates, ReadyPass, Timetable, scripts
 from layerwise.runtime.cuda.tape import Buffer, NotReplayableError, Tape, TapeRecorder, View
 from layerwise.runtime.cuda.watchdog import Watchdog
@@ -26,12 +27,7 @@ from layerwise.runtime.execute.regions import output_like
 from layerwise.runtime.ranks.agreement import World
 from layerwise.runtime.ranks.groups import on_shutdown
 
-STREAM_COUNTS = (1, 2, 3, 4, 6, 8)
-ROOM_FOR_STREAMS = 0.5  # of the peak: what must be to spare for several stream counts to be tried
-STREAMS_MEMORY = 0.35  # of the peak: what they may add, unless the user's budget allows more
-MEMORY_PRICE = 0.15  # without a budget, each share of the peak that they add must save this share of the time
 TRIALS = 5  # replays of each count
-WORTHWHILE = 0.99  # more streams take more memory, so they must save this much
 RELEASED, CAPTURED, LEASED = range(3)  # the states of a pool
 
 
@@ -175,21 +171,15 @@ class Graphed:
     def choose_streams(self, memory_bytes: int, budgeted: bool) -> int:
         """The fastest count whose memory is allowed. Every stream has some of its own."""
         peak_bytes = self.executor.program.peak_bytes
-        spare_bytes = memory_bytes - peak_bytes
-        if spare_bytes < ROOM_FOR_STREAMS * peak_bytes:
+        if not has_room(peak_bytes, memory_bytes):
             return 1
         schedules = {count: self.timetable.phases(count) for count in STREAM_COUNTS}
         self.predicted_seconds = {count: sum(p.schedule.seconds for p in own) for count, own in schedules.items()}
-        promising = min(self.predicted_seconds.values()) < WORTHWHILE * self.predicted_seconds[1]
+        promising = saves_time(min(self.predicted_seconds.values()), self.predicted_seconds[1])
         if not self.pool.world.on_any("choosing streams", promising):
             return 1
         self._try_streams(schedules)
-        added = {count: (size - min(self.pool_bytes.values())) / peak_bytes for count, size in self.pool_bytes.items()}
-        most, price = (spare_bytes / 2 / peak_bytes, 0.0) if budgeted else (STREAMS_MEMORY, MEMORY_PRICE)
-        costs = {
-            n: seconds * (1 + price * added[n]) for n, seconds in self.measured_seconds.items() if added[n] <= most
-        }
-        return min(count for count, cost in costs.items() if cost * WORTHWHILE <= min(costs.values()))
+        return best_count(self.measured_seconds, self.pool_bytes, peak_bytes, memory_bytes if budgeted else None)
 
     def capture(self, streams: int) -> None:
         self.streams, pool = streams, self.pool

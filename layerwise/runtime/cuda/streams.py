@@ -8,15 +8,22 @@ from layerwise.runtime.cuda.critical_path import Activity, Schedule, schedule
 from layerwise.runtime.cuda.tape import Buffer, Kernel, Tape, View, dependencies
 
 MAIN = "urgent 0"  # the stream that is captured
-LEAST_FILL = 0.15
-RAMP_SECONDS = 5e-6  # a kernel leaves about this much of the GPU's time unused while it starts and drains
 MEMORY_SLACK = 0.05  # several streams may raise the peak by this share
-ROOFLINE_REACHED = 0.7  # a kernel that gets this share of a data sheet's rate has the GPU to itself
 
 
 class Rates(NamedTuple):
-    flops_per_second: float
+    """What the scheduler knows of the GPU. The cost model gives it."""
+
+    flops_per_second: float  # a kernel that reaches either rate has the GPU to itself
     bytes_per_second: float
+    ramp_seconds: float  # of the GPU's time, what a kernel leaves unused while it starts and drains
+    least_fill: float
+    crossing_seconds: float  # by which an edge between streams delays its kernel
+
+    def fill(self, seconds: float, busy_seconds: float = 0) -> float:
+        """The share of the GPU that a kernel keeps busy, if its traffic or arithmetic alone takes `busy_seconds`."""
+        shares = self.least_fill, busy_seconds / max(seconds, 1e-9), seconds / (seconds + self.ramp_seconds)
+        return min(1.0, max(shares))
 
 
 @dataclass
@@ -37,17 +44,17 @@ def own_buffers(views: list[View]) -> list[Buffer]:
 def seconds_and_fill(kernel: Kernel, rates: Rates) -> tuple[float, float]:
     """The kernel's time alone, and the share of the GPU's bandwidth or arithmetic that it keeps busy."""
     moved = sum(min(math.prod(v.shape) * v.dtype.itemsize, v.buffer.size_bytes) for v in kernel.views)
-    busy = max(moved / rates.bytes_per_second, kernel.flops / rates.flops_per_second) / ROOFLINE_REACHED
+    busy = max(moved / rates.bytes_per_second, kernel.flops / rates.flops_per_second)
     # A pause of the host can outlast the whole step, so an estimate serves where the timing may hold one.
-    seconds = max(kernel.seconds - kernel.late_seconds, min(kernel.seconds, busy + RAMP_SECONDS))
-    return seconds, min(1.0, max(LEAST_FILL, busy / max(seconds, 1e-9), seconds / (seconds + RAMP_SECONDS)))
+    seconds = max(kernel.seconds - kernel.late_seconds, min(kernel.seconds, busy + rates.ramp_seconds))
+    return seconds, rates.fill(seconds, busy)
 
 
 class Timetable:
     """A tape's dependencies, from which a schedule for any stream count follows."""
 
     def __init__(self, tape: Tape, rates: Rates) -> None:
-        self.tape = tape
+        self.tape, self.crossing_seconds = tape, rates.crossing_seconds
         self.buffers = own_buffers(
             [v for k in tape.forward + tape.backward for v in k.views] + tape.outputs + tape.gradients
         )
@@ -75,7 +82,7 @@ class Timetable:
         phases = []
         for kernels, jobs, (held, kept) in zip((tape.forward, tape.backward), self.jobs, ends, strict=True):
             numbers = ({self.number[buffer] for buffer in buffers} for buffers in (held, kept))
-            planned = schedule(jobs, streams, sizes, next(numbers), next(numbers), limit_bytes)
+            planned = schedule(jobs, streams, sizes, next(numbers), next(numbers), limit_bytes, self.crossing_seconds)
             slack_bytes = 0 if streams == 1 else MEMORY_SLACK * planned.peak_bytes / streams
             phases.append(ReadyPass(kernels, [job.after for job in jobs], kept, planned, slack_bytes))
         return phases

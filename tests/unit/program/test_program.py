@@ -5,15 +5,16 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pytest
-from small_models import graph_of, mlp, planner_for, transformer
+from small_models import graph_of, mlp, setting_for, transformer
 
 from layerwise import find_plan
 from layerwise.cost_model.cluster.file import load_cluster
+from layerwise.cost_model.simulate.simulator import simulator_for
 from layerwise.mesh import Mesh
 from layerwise.program.build import Choices, build
 from layerwise.program.tasks import Collective
 from layerwise.program.transfers import BUCKET_BYTES, FIRST_BUCKET_BYTES
-from layerwise.search.planner import simulator_for
+from layerwise.search.planner import choose
 from layerwise.search.splits.tables import Weights
 
 WIDTHS, BATCH, ITEMSIZE = (48, 96, 24), 8, 4
@@ -22,7 +23,7 @@ INPUT, HIDDEN, OUTPUT = (BATCH * width * ITEMSIZE for width in WIDTHS)  # a repl
 
 
 def program_for(model, ranks, **options):
-    best, _ = planner_for(*model, f"cpu:{ranks}", **{"fragments": 1} | options).run()
+    best = choose(setting_for(*model, f"cpu:{ranks}", **{"fragments": 1} | options)).best
     return best.plain, best.fitted.forecast.bytes_sent
 
 
@@ -79,14 +80,14 @@ def test_each_slot_is_written_once_and_before_it_is_read(seed, fragments):
 def test_the_sum_charges_siblings_what_the_program_sends():
     """Queries, keys and values share one gather of their input, and one reduce-scatter of its gradient."""
     pin = {"*.query": {"channel": 2}, "*.key": {"channel": 2}, "*.value": {"channel": 2}}
-    planner = planner_for(*transformer(1, 1024, 8), "workstation:2", strategy="data", pin=pin, fragments=1)
-    best, _ = planner.run()
+    setting = setting_for(*transformer(1, 1024, 8), "workstation:2", strategy="data", pin=pin, fragments=1)
+    best = choose(setting).best
     moves = [move for task in best.plain.tasks if isinstance(task, Collective) for move in task.moves]
     assert [move.hop.kind for move in moves if move.value.name == "0.norm1"] == ["all_gather", "reduce_scatter"]
-    names = {index: layer.name for index, layer in enumerate(planner.graph.layers)}
+    names = {index: layer.name for index, layer in enumerate(setting.graph.layers)}
     charged = [
         names[variables[1]]
-        for variables, costs in planner.problem.edges
+        for variables, costs in setting.problem.edges
         if len(variables) == 2
         and variables[0] in names
         and costs.weighted(Weights())[tuple(best.picks[v] for v in variables)] > 0

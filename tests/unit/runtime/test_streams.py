@@ -15,7 +15,10 @@ from layerwise.runtime.cuda import streams
 from layerwise.runtime.cuda.critical_path import Activity, schedule
 from layerwise.runtime.cuda.graphs import Graphed, Pool
 from layerwise.runtime.cuda.placement import Block, BlockGroup, place
+from layerwise.runtime.cuda.stream_policy import best_count
 from layerwise.runtime.cuda.tape import Buffer, Kernel, View, dependencies, play
+
+RATES = streams.Rates(7e14, 7e12, ramp_seconds=5e-6, least_fill=0.15, crossing_seconds=1e-6)
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +58,7 @@ def test_any_order_that_keeps_the_dependencies_gives_the_same_result(recorded, s
 @pytest.mark.parametrize("count", [1, 2, 4, 8])
 def test_a_script_orders_every_dependency_and_every_reuse_of_memory(recorded, monkeypatch, count):
     monkeypatch.setattr(launcher, "SMALL_BYTES", 0)
-    phases = streams.Timetable(recorded[0].tape, streams.Rates(1e15, 1e13)).phases(count)
+    phases = streams.Timetable(recorded[0].tape, RATES).phases(count)
     scripts = streams.scripts(phases)
     offsets = launcher.Launcher(torch.device("cpu"), scripts, [], placed=True).offsets
     behind, stamps, users, reuses = defaultdict(set), {}, defaultdict(set), 0
@@ -145,7 +148,8 @@ def test_a_chain_of_nearly_equal_buffers_takes_two_places():
 
 
 def test_a_pause_of_the_host_does_not_count_as_a_kernels_time():
-    rates, view = streams.Rates(1e12, 1e9), View(Buffer(7000, torch.device("cpu")), 0, (7000,), (1,), torch.uint8)
+    rates = RATES._replace(flops_per_second=7e11, bytes_per_second=7e8)
+    view = View(Buffer(7000, torch.device("cpu")), 0, (7000,), (1,), torch.uint8)
 
     def seconds(timed, late):
         kernel = Kernel("copy", print, None, [], [view], seconds=timed, late_seconds=late)
@@ -153,5 +157,21 @@ def test_a_pause_of_the_host_does_not_count_as_a_kernels_time():
 
     assert seconds(0.02, late=0) == 0.02
     assert seconds(0.02, late=0.005) == pytest.approx(0.015)
-    assert seconds(0.02, late=0.021) == pytest.approx(1e-5 + streams.RAMP_SECONDS)
+    assert seconds(0.02, late=0.021) == pytest.approx(1e-5 + rates.ramp_seconds)
     assert seconds(2e-6, late=0.021) == 2e-6
+
+
+@pytest.mark.parametrize(
+    ("seconds", "added_bytes", "budget_bytes", "expected"),
+    [
+        (0.9, 100, None, 2),
+        (0.995, 0, None, 1),  # too small a gain
+        (0.97, 300, None, 1),  # less than the price of its memory
+        (0.97, 300, 2000, 2),  # which is free under a budget
+        (0.5, 400, None, 1),  # over the share of the peak that streams may add
+        (0.5, 400, 2000, 2),
+        (0.5, 600, 2000, 1),  # over half of what the budget leaves
+    ],
+)
+def test_a_further_stream_must_pay_for_its_memory(seconds, added_bytes, budget_bytes, expected):
+    assert best_count({1: 1.0, 2: seconds}, {1: 500, 2: 500 + added_bytes}, 1000, budget_bytes) == expected

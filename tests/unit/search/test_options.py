@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from small_models import convnet, graph_of, mlp, planner_for, transformer
+from small_models import convnet, graph_of, mlp, setting_for, transformer
 from torch import nn
 
 from layerwise import LayerwiseError, Plan, find_plan
@@ -195,9 +195,9 @@ def test_a_causal_sequence_split_costs_what_its_last_shard_does():
 
 def test_a_causal_sequence_split_is_timed_and_rehearsed_on_its_last_shard(monkeypatch):
     model, args, keys = Attends(True), (torch.randn(1, 1, 32, 64),), set()
-    plan, planner = (
+    plan, setting = (
         find_plan(model, args, cluster="cpu:4", **BY_SEQUENCE),
-        planner_for(model, args, "cpu:4", replicas=1),
+        setting_for(model, args, "cpu:4", replicas=1),
     )
 
     class Keys(torch.overrides.TorchFunctionMode):
@@ -207,7 +207,7 @@ def test_a_causal_sequence_split_is_timed_and_rehearsed_on_its_last_shard(monkey
             return func(*args, **(kwargs or {}))
 
     monkeypatch.setattr(profiler, "plain_modes", lambda _: Keys())
-    timer = profiler.Profiler(CPU, planner.simulator.timing.compute, False, lambda items, _: items)
-    assert timer.measure(place(planner.graph, plan.choices))
+    timer = profiler.Profiler(CPU, setting.simulator.timing.compute, False, lambda items, _: items)
+    assert timer.measure(place(setting.graph, plan.choices))
     assert keys == {32}
     assert run_rank(plan, model, args, {}, CPU, 1).rank == 3

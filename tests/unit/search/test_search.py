@@ -4,11 +4,12 @@ import re
 
 import pytest
 import torch
-from small_models import convnet, mlp, planner_for, transformer
+from small_models import convnet, mlp, setting_for, transformer
 
 from layerwise import LayerwiseError, find_plan
+from layerwise.cost_model.simulate.constants import STREAMS_BYTES
 from layerwise.graph.splits import all_splits
-from layerwise.search.planner import MODEL_ERROR, STREAMS_BYTES
+from layerwise.search.planner import MODEL_ERROR, choose
 
 
 def splits(plan, *ops):
@@ -105,9 +106,9 @@ def test_a_random_plan_follows_its_seed():
 
 
 def test_small_meshes_keep_every_split():
-    planner = planner_for(*convnet(), "cpu:6")
-    for index, layer in enumerate(planner.graph.layers):
-        assert set(planner.space.splits(index)) == set(all_splits(layer, planner.mesh, 6))
+    setting = setting_for(*convnet(), "cpu:6")
+    for index, layer in enumerate(setting.graph.layers):
+        assert set(setting.space.splits(index)) == set(all_splits(layer, setting.space.mesh, 6))
 
 
 def test_pruning_keeps_the_baselines_and_costs_little():
@@ -181,9 +182,9 @@ def test_the_peak_counts_further_streams_only_where_a_run_would_take_them():
 
 def test_under_fusion_a_large_gradient_is_cast_up_after_the_peak():
     with torch.autocast("cpu", torch.bfloat16):
-        planner = planner_for(*convnet(256, 128, hidden=8192), "h100:1", fuse=True, streams=1)
-    fitted = planner.run()[0].fitted
-    in_order = planner.simulator.memory(fitted.program, planner.simulator.timing.of(fitted.program)[1])[1]
+        setting = setting_for(*convnet(256, 128, hidden=8192), "h100:1", fuse=True, streams=1)
+    fitted = choose(setting).best.fitted
+    in_order = setting.simulator.memory(fitted.program, setting.simulator.timing.of(fitted.program)[1])[1]
     saved_bytes = in_order - fitted.forecast.memory
     assert saved_bytes.min() == saved_bytes[-1] == 0
     assert saved_bytes.max() >= 8192 * 8192 * 4

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 from ortools.sat.python import cp_model
-from small_models import mlp, planner_for, transformer
+from small_models import mlp, setting_for, transformer
 
 from layerwise.search.splits import elimination
 from layerwise.search.splits.capped import solve_capped
@@ -102,27 +102,27 @@ def test_lists_are_cut_only_where_a_table_would_be_too_large():
 
 
 def test_the_gap_under_a_cap_holds_against_brute_force():
-    planner = planner_for(*mlp([512, 2048, 512], 4096), "workstation:2")
-    problem, weights = planner.problem, Weights(0.35)
-    every = [problem.evaluate(picks, weights) for picks in itertools.product(*planner.allowed)]
+    setting = setting_for(*mlp([512, 2048, 512], 4096), "workstation:2")
+    problem, weights = setting.problem, Weights(0.35)
+    every = [problem.evaluate(picks, weights) for picks in itertools.product(*setting.allowed)]
     fastest, least_bytes = min(every, key=lambda s: s.objective), min(s.memory_bytes for s in every)
-    assert problem.solve(planner.allowed, weights).objective == pytest.approx(fastest.objective)
+    assert problem.solve(setting.allowed, weights).objective == pytest.approx(fastest.objective)
     assert least_bytes < fastest.memory_bytes
     for cap_bytes in np.linspace(least_bytes, fastest.memory_bytes, 9):
-        solution, gap = solve_capped(problem, planner.allowed, weights, cap_bytes)
+        solution, gap = solve_capped(problem, setting.allowed, weights, cap_bytes)
         best = min(s.objective for s in every if s.memory_bytes <= cap_bytes)
         assert solution.memory_bytes <= cap_bytes
         assert solution.objective == pytest.approx(problem.evaluate(solution.picks, weights).objective)
         assert solution.objective / (1 + gap) <= best * (1 + 1e-9)
-    smallest, gap = solve_capped(problem, planner.allowed, weights, least_bytes / 2)
+    smallest, gap = solve_capped(problem, setting.allowed, weights, least_bytes / 2)
     assert smallest.memory_bytes == least_bytes
     assert gap == pytest.approx(smallest.objective / fastest.objective - 1)
 
 
 def test_a_cap_between_two_prices_is_met_closely():
     """All the blocks flip at one price, so only a mixture of the two solutions comes near the bound."""
-    planner = planner_for(*transformer(16, 1024, 8, 1024), "l40s:4")
-    problem, allowed, weights = planner.problem, planner.allowed, Weights(0.35)
+    setting = setting_for(*transformer(16, 1024, 8, 1024), "l40s:4")
+    problem, allowed, weights = setting.problem, setting.allowed, Weights(0.35)
     fastest, smallest = problem.solve(allowed, weights), problem.solve(allowed, weights._replace(price=1))
     cap_bytes = (fastest.memory_bytes + smallest.memory_bytes) / 2
     solution, gap = solve_capped(problem, allowed, weights, cap_bytes)

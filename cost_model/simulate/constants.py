@@ -1,0 +1,73 @@
+"""Every figure of the cost model that was fitted, measured or assumed, by source. Each comment opens with the unit.
+
+No value for the CPU has a recorded source. A device's and a link's own figures are in the presets, and the search's
+thresholds are beside the code that uses them.
+"""
+
+# Source: fitted, as a group, to runs of the 11 cases that experiments/gpu_predictions.py lists in `MODELS`.
+FUSED_LAUNCH = {"cuda": 1.35, "cpu": 1.0}  # least kernel times: a generated kernel's launch
+OVERLAP_PASSES = 0.8  # passes over its input: what each further window over an element costs fused pooling, each way
+STREAMS_REALISED = 0.5  # share of what streams save in the schedule, which sees neither waits for memory nor caches
+STREAMS_BYTES = 100 * 2**20  # bytes that further streams typically keep: libraries' workspaces, and part-used segments
+
+# Source: those runs, on an H100 and an H200. The cores limit generated kernels on faster memory.
+# Bytes a second of a plain copy, and the share of each rate that generated kernels reach.
+FUSED_SHARES = {"cuda": ((2.85e12, 4.08e12), (0.9, 0.78)), "cpu": ((0.0,), (0.8,))}
+
+# Source: those runs, on the host of one H200.
+PYTHON_SECONDS = 1.65e-3  # seconds a step, for autograd, the optimizer and the graphs' launches
+PYTHON_PARAMETER_SECONDS = 2.35e-5  # seconds more, for each tensor that gets a gradient
+
+# Source: DenseNet-121's layers at batch 64 in bf16, each timed alone on one H200.
+# Times their launches and traffic: what torch's channels-last kernels take on a GPU, unfused.
+CHANNELS_LAST_SLOWDOWN = {"batch_norm": 2.5, "cat": 3.3, "max_pool2d": 5.0, "avg_pool2d": 12.5}
+
+# Source: fitted to the runs in experiments/many_node_runs.toml. experiments/collective_fit.py prints the best values.
+TREE_FILL = 5.0  # latencies: the most that filling a tree's pipeline takes, since NCCL's chunks stop growing
+TREE_EXPOSED = 0.1  # share of the faster tier's time that a tree fails to hide behind the slower tier's
+
+# Source: those runs fit 2 to 5 equally. NCCL's tuning model gives a ring's hops 3.4 us in a node and 14 us between
+# nodes in its protocol for large messages: about 1 + 2.5 times the presets' latencies.
+RING_FILL = 2.5  # latencies: the most that filling a ring takes
+
+# Source: read off the sends among those runs, with no independent check.
+CHANNEL_GAIN = 1.75  # times the rate, for twice as many channels to a peer on another node
+
+# Source: NCCL's tuning model takes about this for its plain and its all-gather trees. Not checked against a run.
+TREE_EFFICIENCY = 0.75  # share of the cards' rate that a tree of over two nodes reaches, if the GPUs do its sums
+
+# Source: without NVLS, all-reduce's rate is within a tenth of its two halves'.
+NVLS_GAIN = 1.2  # times the rate of all-gather and reduce-scatter, above which a node's switch is taken to do the sums
+
+# Source: not recorded, for all that follow. First the kernels. A measured device has the first two in its figures.
+MATRIX_EFFICIENCY = 0.7  # share of a data sheet's arithmetic that good kernels reach
+BANDWIDTH_EFFICIENCY = 0.85  # share of a data sheet's bandwidth that they reach
+ATTENTION_EFFICIENCY = 0.45  # share of a matrix product's rate: softmax and dropout run between the products
+# Elements: a matrix product runs at half speed when a dim is this short, by its operands' bytes.
+HALF_SPEED_LENGTH = {"cuda": {4: 24, 2: 48}, "cpu": {4: 12, 2: 12}}
+SHORTER_EXPOSED = 0.3  # share of the shorter of a product's arithmetic and traffic that the longer does not hide
+MOST_BACKWARD_PRODUCTS = 2.5  # forwards: the most that the backward of a layer of matrix products takes
+FUSED_SHARE = 0.4  # share of its own time that an elementwise layer adds to the kernel that it joins, in the search
+FUSED_REPLAY_PASSES = 2, 0.5  # passes over a tensor to recompute it in a kernel: if backward reads it, and if not
+FRESH_WRITES = {"cuda": 1.0, "cpu": 2.5}  # times the bytes: a CPU's new tensor is not cached, and may take page faults
+LOSS_KERNELS = 12  # launches for the loss, with the copies into and out of the graphs
+OPTIMIZER_KERNELS = {"cuda": 0.1, "cpu": 3}  # launches for each tensor that gets a gradient
+
+# The host.
+GRAPH_LAUNCH_SECONDS = 2e-5  # seconds to launch a CUDA graph
+HOST_COPY_SECONDS = 1e-5  # seconds before a copy to or from the host moves its bytes
+OFFLOAD_SECONDS = 3e-5  # seconds that an offloaded tensor adds: its two copies each cut a region in two
+EAGER_LAYER_SECONDS = 5e-5, 6e-5  # seconds of Python and autograd around a layer's forward and backward, on the CPU
+EAGER_TENSOR_SECONDS = 1.5e-5  # seconds of Python for each tensor that is packed, unpacked or converted, on the CPU
+
+# Streams. The runtime's scheduler gets these in its `Rates`.
+ROOFLINE_REACHED = 0.7  # share of a data sheet's rate at which a kernel has the GPU to itself
+RAMP_SECONDS = 5e-6  # seconds of the GPU that a kernel leaves unused while it starts and drains
+LEAST_FILL = 0.15  # share of the GPU that the smallest kernel keeps busy
+CROSSING_SECONDS = 1e-6  # seconds by which an edge between streams delays its kernel
+
+# Memory.
+USABLE_SHARE = 0.98  # GiB that CUDA can allocate, for each gigabyte in a GPU's name
+ALLOCATOR_SHARE = {"cuda": 0.96, "cpu": 1.0}  # share of a budget to aim at; the rest is for rounding and fragmentation
+LIBRARY_BYTES = {"cuda": 64 * 2**20, "cpu": 0}  # bytes of cuBLAS's and cuDNN's workspaces
+PACKING_WASTE = 0.1  # share of the small parameters and their state that stays empty in the allocator's segments

@@ -1,0 +1,132 @@
+"""Finds the fastest candidate within the memory budget, or else the smallest budget that works."""
+
+from dataclasses import replace
+
+from layerwise.cost_model.simulate.constants import ALLOCATOR_SHARE
+from layerwise.errors import LayerwiseError
+from layerwise.program.build import place
+from layerwise.program.fragments import can_fragment
+from layerwise.program.tasks import Compute
+from layerwise.search.memory.budget import Fitter, smallest_budget
+from layerwise.search.setting import Candidate, Setting, candidate_for, simulate
+from layerwise.search.splits.capped import solve_capped
+from layerwise.search.splits.tables import EXPOSED, KEPT, Weights
+from layerwise.units import format_bytes
+
+FRAGMENT_COUNTS = (2, 3, 4, 8)
+HOPELESS = 3  # times the peak of a candidate that could not be made to fit
+SOLVER_SECONDS = 4.0
+
+Misses = dict[Candidate, Candidate]  # each that does not fit, with the smallest that it became
+
+
+def within_budget(setting: Setting, found: list[Candidate]) -> Candidate:
+    fitter, fastest = setting.fitter, min(found, key=lambda candidate: candidate.seconds)
+    priced = [] if fitter.fits(fastest.fitted) else _under_cap(setting, fastest)
+    misses: Misses = {}
+    if best := fastest_that_fits(fitter, found + priced, misses):
+        return best
+    smallest = [_capped(setting, kept, 0)[0] for kept in KEPT]
+    if best := fastest_that_fits(fitter, [own for own in smallest if own not in misses], misses):
+        return best
+    # Fragments shrink the tensors that are in use at once, which recomputation cannot.
+    for count in FRAGMENT_COUNTS if setting.options.fragments is None else ():
+        cuts, cut_misses = fragmented(setting, fastest, count), Misses()
+        if best := fastest_that_fits(fitter, cuts, cut_misses):
+            return best
+        least_bytes = min(miss.peak_bytes for miss in misses.values())
+        if not any(miss.peak_bytes < 0.95 * least_bytes for miss in cut_misses.values()):
+            break
+        found, misses = found + cuts, misses | cut_misses
+    # The budget that the refusal names must work, so it rests on candidates that every budget leads to.
+    lasting = [misses[own] for own in found + smallest if own in misses] or list(misses.values())
+    raise _refusal(setting, min(lasting, key=lambda candidate: candidate.peak_bytes))
+
+
+def fit(fitter: Fitter, candidate: Candidate) -> Candidate:
+    if fitter.fits(candidate.fitted) and fitter.budget.policy == "auto":
+        return candidate
+    return replace(candidate, fitted=fitter.fit(candidate.plain))
+
+
+def with_solved_fates(fitter: Fitter, best: Candidate) -> Candidate:
+    """The solver is slow, so it chooses what to keep only for the candidate that has won."""
+    if not best.fitted.tight or fitter.budget.policy != "auto":
+        return best
+    solved = replace(best, fitted=fitter.fit(best.plain, SOLVER_SECONDS))
+    return min(best, solved, key=lambda own: (not fitter.fits(own.fitted), own.seconds, own.fitted.gap))
+
+
+def fastest_that_fits(fitter: Fitter, found: list[Candidate], misses: Misses) -> Candidate | None:
+    """Adds to `misses`."""
+    best = None
+    for candidate in sorted(dict.fromkeys(found), key=lambda candidate: candidate.seconds):
+        if best is not None and candidate.seconds >= best.seconds:  # fitting only adds time
+            break
+        if any(_dwarfs(candidate, miss) for miss in misses):
+            continue
+        fitted = fit(fitter, candidate)
+        if not fitter.fits(fitted.fitted):
+            misses[candidate] = fitted
+        elif best is None or fitted.seconds < best.seconds:
+            best = fitted
+    return best
+
+
+def fragmented(setting: Setting, whole: Candidate, count: int) -> list[Candidate]:
+    """With the layers that have heavy weights left whole, and with those cut too, as far as these differ."""
+    steps = place(setting.graph, whole.choices)
+    ways = {tuple(can_fragment(step, count, light) for step in steps): light for light in (False, True)}
+    wishes = (replace(whole.choices, fragments=count, light_fragments=ways[cuts]) for cuts in ways if any(cuts))
+    tried = (simulate(setting, whole.picks, choices, whole.gap) for choices in wishes)
+    return [candidate for candidate in tried if len(candidate.plain.forward) > len(whole.plain.forward)]
+
+
+def _dwarfs(candidate: Candidate, miss: Candidate) -> bool:
+    """Whether it is so much larger that it is not worth fitting into a budget that `miss` missed."""
+    own, theirs = candidate.fitted.forecast, miss.fitted.forecast
+    return own.peak_bytes > HOPELESS * theirs.peak_bytes and own.fixed_bytes >= theirs.fixed_bytes
+
+
+def _capped(setting: Setting, kept: float, cap_bytes: float) -> tuple[Candidate, float]:
+    """With its bytes according to the sum."""
+    with setting.clock.running():
+        solution, gap = solve_capped(setting.problem, setting.allowed, Weights(EXPOSED[1], kept=kept), cap_bytes)
+    return candidate_for(setting, solution.picks, gap), solution.memory_bytes
+
+
+def _under_cap(setting: Setting, fastest: Candidate) -> list[Candidate]:
+    """Each assumption about what recomputation leaves gives one. What the sum misses is taken off the cap."""
+    found, budget_bytes = [], setting.fitter.budget.peak_bytes
+    missed = setting.simulator.fixed_bytes(fastest.plain) - setting.simulator.state_bytes(fastest.plain)
+    for kept in KEPT:
+        cap_bytes = budget_bytes - min(missed, budget_bytes / 2)
+        for _ in range(2 if kept == 1 else 1):
+            candidate, size_bytes = _capped(setting, kept, cap_bytes)
+            found.append(candidate)
+            if setting.fitter.fits(candidate.fitted) or size_bytes > cap_bytes:
+                break
+            cap_bytes = size_bytes - (candidate.peak_bytes - budget_bytes)
+    return found
+
+
+def _refusal(setting: Setting, smallest: Candidate) -> LayerwiseError:
+    forecast, budget = smallest.fitted.forecast, setting.fitter.budget
+    if forecast.host_bytes > budget.host_bytes:
+        return LayerwiseError(
+            f"memory_policy '{budget.policy}' needs {format_bytes(forecast.host_bytes)} of the host's memory "
+            f"for each rank, and {format_bytes(budget.host_bytes)} is allowed. Raise `host_memory`."
+        )
+    share = ALLOCATOR_SHARE[setting.cluster.device.kind]
+    needed = smallest_budget(setting.simulator, budget, smallest.plain, forecast.peak_bytes, share)
+    layers = (task for task in smallest.plain.forward if isinstance(task, Compute))
+    sizes = {t.placed.layer.name: sum(slot.size_bytes for slot in t.writes if not slot.view_of) for t in layers}
+    copies = 2 + setting.simulator.optimizer.state
+    sizes |= {v.name: copies * slot.size_bytes for v, slot in smallest.plain.given.items() if v.kind == "parameter"}
+    names = sorted(sizes, key=lambda name: -sizes[name])[:3]
+    largest = ", ".join(f"{name} ({format_bytes(sizes[name])})" for name in names)
+    return LayerwiseError(
+        f"No plan fits in {format_bytes(setting.memory_bytes)} a device. The smallest budget that works is "
+        f"{format_bytes(needed)}, which is {format_bytes(needed - setting.memory_bytes)} more. The largest "
+        f"layers are {largest}. Raise `memory`, add devices, or use a smaller batch or optimizer."
+    )
