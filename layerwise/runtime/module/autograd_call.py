@@ -43,7 +43,8 @@ class ProgramCall:
         runner, users = self.runner, self.users
         random_state = generator_of(self.executor.device).get_state() if runner.random else None
         self.origin = replay.CallStart(self.given, runner.kept, random_state)
-        self.origin.watch([users[value] for value in runner.constant])
+        inputs = map(users.__getitem__, runner.program.graph.inputs)
+        self.origin.watch([*runner.constant, *itertools.filterfalse(Tensor.is_inference, inputs)])
         self.saved = list(itertools.filterfalse(Tensor.is_inference, map(users.__getitem__, runner.checked)))
         self.versions = _torch.versions(self.saved)
         outputs, self.state = runner.forward(self.executor, self.given, self.reduces)

@@ -22,9 +22,8 @@ class CallStart:
         self.watched: list[Tensor] = []
         self.versions: list[int] = []
 
-    def watch(self, tensors: Sequence[Tensor]) -> None:
-        self.watched = [tensor for tensor in tensors if not tensor.is_inference()]
-        self.versions = _torch.versions(self.watched)
+    def watch(self, tensors: list[Tensor]) -> None:
+        self.watched, self.versions = tensors, _torch.versions(tensors)
 
     def again(self, graph: Graph) -> dict[Value, Tensor]:
         """The call's tensors, with copies of the buffers that it changes."""

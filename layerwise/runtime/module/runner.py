@@ -67,7 +67,8 @@ class Runner:
         self.random = any(layer.random for layer in graph.layers)
         self.kept = replay.buffers_to_keep(program.source)
         self.apart = {buffer.name for buffer, final in graph.updates if not final.shared}  # after the call
-        self.constant = [v for v in program.given if v.kind != "constant" and v not in dict(graph.updates)]
+        changing = dict(graph.updates)
+        self.constant = [t for value, t in self.state.items() if value not in changing and not t.is_inference()]
 
     @functools.cached_property
     def unfused(self) -> Executor:

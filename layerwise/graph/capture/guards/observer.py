@@ -177,7 +177,9 @@ class Observer:
             home not in origins.PURE or home in ("builtins", "_thread") or name == "tofile"
         ):
             raise UnguardableError(f"it calls `{name}`{place_of(frame)}, which must happen on every call")
-        if home not in origins.PURE or name in origins.IMPURE_READS:
+        # A shared value's lock is a recursive mutex, of kind 0. Any other of that module's semaphores holds a count.
+        is_semaphore = home == "_multiprocessing" and getattr(function.__self__, "kind", 1) != 0
+        if home not in origins.PURE or name in origins.IMPURE_READS or is_semaphore:
             self.impurities.append(
                 f"it calls `{function.__qualname__}`{place_of(frame)}, whose result cannot be guarded"
             )

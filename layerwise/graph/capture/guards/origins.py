@@ -26,7 +26,7 @@ PURE = {
     "_typing", "_warnings", "_weakref", "builtins", "cmath", "collections", "decimal", "functools", "gc", "itertools",
     "math", "numpy", "operator", "re", "scipy", "sys", "torch", "types", "typing", "unicodedata", "weakref", "zlib",
 }  # fmt: skip
-IMPURE_READS = {"fromfile", "open", "open_memmap", "_load_from_filelike"}
+IMPURE_READS = {"fromfile", "locked", "open", "open_memmap", "_load_from_filelike"}
 EFFECTS = {
     "breakpoint", "input", "print", "put", "put_nowait", "send", "sendall", "start_joinable_thread", "start_new_thread",
     "system", "tofile", "write", "writelines",
