@@ -23,6 +23,8 @@ REINTERPRETING = {
 
 def minds_strides(layer: Layer) -> bool:
     """An operator that is not torch's own, or has no rule, may call `view` or a kernel that wants dense memory."""
+    if layer.random and layer.writes:  # it fills its operand in the order of memory
+        return True
     if not isinstance(layer.op, _torch.OpOverload):
         return not layer.has_rule and layer.op.__module__ != "layerwise.graph.operators"
     if layer.op.is_view or layer.op.namespace == "layerwise":
