@@ -68,7 +68,7 @@ def main() -> None:
         "# Today's clusters, simulated",
         "Written by `python experiments/clusters_today.py`. Figures are simulated images/s, and those in brackets "
         "need more memory than the GPU has. Only the search is timed, on one core. "
-        "[docs/studies.md](../../docs/studies.md) gives the settings.",
+        "[README.md](README.md#todays-clusters) gives the settings.",
         "![Speed and gain by cluster](clusters_today.png)",
         *(f"## {model}\n\n{table(model)}" for model in MODELS),
         *(

@@ -2,7 +2,7 @@
 
     python experiments/collective_fit.py DATA_FOLDER [--write-presets]
 
-docs/clusters.md lists the files that DATA_FOLDER holds, and where they come from.
+results/README.md lists the files that DATA_FOLDER holds, and where they come from.
 """
 
 import argparse
@@ -92,7 +92,7 @@ def write_presets(folder: Path) -> None:
         "source": "fitted to xxrjun/nccl-tests-cluster's timings on ten H100 nodes",
         "curves": [fit(run, 2.0 ** np.array([25, 27, 32])).to_dict() for run in network],
     }
-    header = "# Written by experiments/collective_fit.py. docs/clusters.md credits the data behind these fits."
+    header = "# Written by experiments/collective_fit.py. experiments/results/README.md credits their data."
     (HERE.parent / "cost_model" / "cluster" / "fitted_curves.toml").write_text(
         "\n".join([header, *toml_lines(links), ""])
     )

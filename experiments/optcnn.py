@@ -3,7 +3,7 @@
     python experiments/optcnn.py
 
 It rewrites results/optcnn.md and its plot, and fails if one of the paper's findings does not come out.
-docs/studies.md explains the differences.
+results/README.md explains the differences.
 """
 
 import sys
@@ -141,7 +141,7 @@ def main() -> None:
     parts = [
         "# OptCNN on 16 simulated P100s",
         "Written by `python experiments/optcnn.py`. Every figure is simulated from data sheets, except the paper's "
-        "and the search's time. [docs/studies.md](../../docs/studies.md) gives the settings and explains the "
+        "and the search's time. [README.md](README.md#optcnn) gives the settings and explains the "
         "differences.",
         *("## The paper's findings, under its assumptions", findings_table()),
         *("## Beside the paper, under its assumptions", comparison_table()),

@@ -197,7 +197,7 @@ def main():
         "# The search's time",
         f"Written by `python experiments/search_time.py{' --cpu-time' * cpu_time}`, with torch {torch.__version__}. "
         f"Each time is one run on one core, in {'process CPU' if cpu_time else 'wall-clock'} seconds. Step times are "
-        "simulated. [docs/search.md](../../docs/search.md) gives the settings.",
+        "simulated. [README.md](README.md#the-search) gives the settings.",
         f"## Beside `torch.export`\n\n{speeds(over)}",
         f"## The price on memory alone: Llama 8B on `h100:128x8`\n\n{prices(over)}",
         f"## Ten times the layers\n\n{growth(over)}",

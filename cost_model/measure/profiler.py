@@ -1,4 +1,7 @@
-"""Times layers on the local device, forward and backward, on tensors of their own."""
+"""Times layers on the local device, forward and backward, on tensors of their own.
+
+Layers that the compiler fuses or pads keep their estimates, since timing them alone would mislead.
+"""
 
 import contextlib
 import hashlib

@@ -1,4 +1,8 @@
-"""Plays a rank's program through: compute in order, with collectives and host copies beside it."""
+"""Plays a rank's program through: compute in order, with collectives and host copies beside it.
+
+A task starts when its lane is free and its inputs have arrived, so a transfer costs time only where the compute waits
+for it. That holds for the baselines too. One rank, with the largest shard of each layer, stands for all.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property

@@ -5,6 +5,10 @@
                             [ t 0 ] [ t 1 ]
 
 A layer that mixes samples, such as BatchNorm in training, takes its batch whole.
+
+With n fragments, an overhead o for each and a latency l, a = A/n + o, x = t/n + l and b = B/n + o. The layers share the
+device, so the time is max(n(a + b), a + x + b + (n − 1)·max(a, x, b)). If the link limits it, the best n is
+√((A + B) / l), and otherwise the smallest that hides the transfer. Real programs have more stages, and are simulated.
 """
 
 from collections.abc import Sequence

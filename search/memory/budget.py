@@ -1,4 +1,7 @@
-"""Fits a program into a memory budget, with the simulator as the judge."""
+"""Fits a program into a memory budget, with the simulator as the judge.
+
+Fates are chosen with and without offloading, and nested only if neither fits. CP-SAT then improves the plan that wins.
+"""
 
 import math
 from collections.abc import Mapping

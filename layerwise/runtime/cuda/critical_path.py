@@ -3,6 +3,9 @@
 The GPU is modelled as capacity 1, shared by the kernels that run at once. A kernel that fills a share
 f alone runs at min(1, what is left / f) of its speed, and urgent streams are served first. So with
 work W = Σ f·t and critical path C, s streams take about max(W, C, Σ t / s).
+
+So streams stop paying at s = Σ t / max(W, C), and only small kernels on parallel branches gain much. A kernel is never
+sliced, which would only make smaller kernels and more launches.
 """
 
 import heapq
