@@ -15,6 +15,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 import torch.distributed as dist
+from records import markdown, publish
 from torch import nn
 from torch.nn import functional
 
@@ -22,7 +23,6 @@ import layerwise
 from layerwise.launch.training.datasets import Data, open_data
 from layerwise.runtime.ranks.groups import join
 
-RESULTS = Path(__file__).parent / "results"
 METHODS = ("ddp", "auto", "owt", "random")
 BATCH = 64
 EARLY_STEPS = 20
@@ -68,26 +68,17 @@ def accuracy(weights: dict[str, torch.Tensor], data: Data) -> float:
 def write(runs: pd.DataFrame, setting: str) -> None:
     table = runs.pivot(index="method", columns="seed", values="accuracy").loc[list(METHODS)]
     early = runs.groupby("method")["early_loss_gap"].max()
-    seeds = " | ".join(f"Seed {seed}" for seed in table)
-    lines = [
-        "# Test accuracy on Fashion-MNIST",
-        "",
-        setting,
-        "",
-        f"| Method | {seeds} | Mean | Loss gap to DDP, first {EARLY_STEPS} steps |",
-        "|---|" + "--:|" * (len(table.columns) + 2),
-    ]
+    header = ["Method", *(f"Seed {seed}" for seed in table), "Mean", f"Loss gap to DDP, first {EARLY_STEPS} steps"]
+    rows = []
     for method, row in table.iterrows():
         name, gap = ("DDP", "") if method == "ddp" else (f"layerwise, `{method}`", f"{early[method]:.1e}")
-        lines.append(f"| {name} | {' | '.join(f'{value:.2%}' for value in [*row, statistics.mean(row)])} | {gap} |")
+        rows.append([name, *(f"{value:.2%}" for value in [*row, statistics.mean(row)]), gap])
     to_ddp, ddp = (table - table.loc["ddp"]).abs().max(axis=None), table.loc["ddp"]
-    lines += [
-        "",
+    gaps = (
         f"The largest gap to DDP on one seed is {100 * to_ddp:.2f} points. "
-        f"DDP's own seeds span {100 * (ddp.max() - ddp.min()):.2f} points.",
-    ]
-    (RESULTS / "accuracy.md").write_text("\n".join(lines) + "\n")
-    print(*lines, sep="\n")
+        f"DDP's own seeds span {100 * (ddp.max() - ddp.min()):.2f} points."
+    )
+    publish("accuracy", "# Test accuracy on Fashion-MNIST", setting, markdown(header, rows), gaps)
 
 
 def main() -> None:

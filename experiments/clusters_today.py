@@ -10,7 +10,8 @@ from functools import cache
 
 import torch
 from matplotlib.figure import Figure
-from studies import BATCH, COLOURS, MODELS, gain, images_per_second, markdown, plan_for, save, splits
+from records import markdown
+from studies import BATCH, COLOURS, MODELS, gain, images_per_second, plan_for, save, splits
 
 from layerwise import Plan
 from layerwise.plan import text as plan_text

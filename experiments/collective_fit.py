@@ -15,6 +15,7 @@ from unittest import mock
 
 import numpy as np
 import pandas as pd
+from records import HERE, markdown, publish
 
 from layerwise.cost_model.cluster import Cluster
 from layerwise.cost_model.cluster.calibrate import calibrate
@@ -23,7 +24,6 @@ from layerwise.cost_model.cluster.file import load_cluster, toml_lines
 from layerwise.cost_model.cluster.nccl_tests import LoggedRun, read_runs
 from layerwise.cost_model.simulate import constants
 
-HERE = Path(__file__).parent
 KNOTS_BYTES = 2.0 ** np.array([10, 15, 19, 22, 25, 29])
 CANDIDATES = {"TREE_FILL": (2, 3, 4, 5, 6, 7), "TREE_EXPOSED": (0.05, 0.1, 0.15, 0.2)}
 
@@ -168,12 +168,12 @@ def many_node_checks(folder: Path) -> Iterator[tuple[str, str, np.ndarray]]:
     yield "its source", "all but send, from 32 MiB", found[large]
 
 
-def markdown(rows: Iterator[tuple[str, str, np.ndarray]]) -> list[str]:
-    lines = ["| Left out | Data | Points | Median error | 90th percentile | Worst |", "|---|---|--:|--:|--:|--:|"]
-    for left_out, name, found in rows:
-        figures = " | ".join(f"{error:.1%}" for error in np.percentile(found, [50, 90, 100]))
-        lines.append(f"| {left_out} | {name} | {len(found)} | {figures} |")
-    return lines
+def error_table(checked: Iterator[tuple[str, str, np.ndarray]]) -> str:
+    rows = (
+        [left_out, name, len(found), *(f"{error:.1%}" for error in np.percentile(found, [50, 90, 100]))]
+        for left_out, name, found in checked
+    )
+    return markdown(["Left out", "Data", "Points", "Median error", "90th percentile", "Worst"], rows, 2)
 
 
 def main() -> None:
@@ -187,11 +187,9 @@ def main() -> None:
         parser.error(f"{args.folder} does not hold the data files")
     if args.write_presets:
         write_presets(args.folder)
-    lines = [*markdown(checks(args.folder)), "", "## Many nodes", "", "The runs are in `../many_node_runs.toml`.", ""]
-    lines += markdown(many_node_checks(args.folder))
-    print(*lines, sep="\n")
-    (HERE / "results").mkdir(exist_ok=True)
-    (HERE / "results" / "collective_fit.md").write_text("\n".join(["# Error of the collective model", "", *lines, ""]))
+    parts = ["# Error of the collective model", error_table(checks(args.folder))]
+    parts += ["## Many nodes", "The runs are in `../many_node_runs.toml`.", error_table(many_node_checks(args.folder))]
+    publish("collective_fit", *parts)
 
 
 if __name__ == "__main__":

@@ -9,18 +9,17 @@ import argparse
 import sys
 import tempfile
 import warnings
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
+from records import markdown, publish
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import layerwise
 from layerwise.runtime.ranks.groups import join
 
-RESULTS = Path(__file__).parent / "results"
 NAME = "distilbert/distilgpt2"
 BATCH, TOKENS = 2, 16
 TOLERANCE = 1e-4
@@ -78,21 +77,19 @@ def main() -> int:
         reloaded = pretrained(folder).to(device)(**call(held_out[0])).logits
     drift = ((reloaded - logits).norm() / logits.norm()).item()
     cut = sum(any(dim is not None for dim in dims) for dims in model.plan.storage.values())
-    rows = (f"| {i + 1} | {theirs[i]:.6f} | {ours[i]:.6f} | {gaps[i]:.1e} |" for i in range(args.steps))
-    lines = [
-        "# Fine-tuning distilgpt2\n",
+    rows = ([i + 1, f"{theirs[i]:.6f}", f"{ours[i]:.6f}", f"{gaps[i]:.1e}"] for i in range(args.steps))
+    publish(
+        "finetune",
+        "# Fine-tuning distilgpt2",
         f"Measured on {ranks} {device.type.upper()} ranks in fp32 with torch {torch.__version__}: `{NAME}`, AdamW, "
         f"{BATCH} × {TOKENS} tokens a rank, dropout off. The plan cuts {cut} of {len(model.plan.parameters)} "
-        "parameters.\n",
+        "parameters.",
         f"`torchrun --standalone --nproc-per-node {ranks} experiments/finetune.py --strategy {args.strategy} "
-        f"--steps {args.steps}`\n",
+        f"--steps {args.steps}`",
         f"The largest gap to DDP's loss is {gaps.max():.1e}. After `save_pretrained` and `from_pretrained`, the plain "
-        f"model's logits differ from the parallel model's by {drift:.1e} of their norm.\n",
-        "| Step | DDP, rank 0 | layerwise, rank 0 | Largest gap on any rank |\n|--:|--:|--:|--:|",
-        *rows,
-    ]
-    (RESULTS / "finetune.md").write_text("\n".join(lines) + "\n")
-    print(*lines, sep="\n")
+        f"model's logits differ from the parallel model's by {drift:.1e} of their norm.",
+        markdown(["Step", "DDP, rank 0", "layerwise, rank 0", "Largest gap on any rank"], rows, 0),
+    )
     return int(max(gaps.max().item(), drift) > TOLERANCE)
 
 

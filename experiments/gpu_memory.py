@@ -14,6 +14,7 @@ import warnings
 import gpu_runs as runs
 import torch
 import torchvision
+from records import RESULTS, markdown, publish
 from torch.utils.checkpoint import checkpoint
 
 import layerwise
@@ -28,7 +29,7 @@ BUDGETS_MIB = {
 UNFUSED = {"densenet121"}  # it takes minutes to compile, for each budget
 DEEP = [("resnet:6,32,461,6", 32), ("resnet:6,32,600,6", 16)]  # Layrub's ResNet-1517, and 1,934 layers; in fp32
 MOST_BYTES = 13 * 2**30  # of a case with no budget
-STORED = runs.RESULTS / "gpu_memory.json"
+NAME = "gpu_memory"
 
 
 def with_tool(model, method):
@@ -119,9 +120,7 @@ def report(stored):
         lines.append([*name, f"{row['peak_bytes'] >> 20:,}", step, *figures])
     header = ["Model, batch", "Method", "Peak MiB", "Step ms", "Predicted peak", "Predicted time"]
     caption = f"{stored['gpu']}, torch {stored['torch']}. The peak is all that torch reserves."
-    text = f"{caption}\n\n{runs.table(header, lines)}\n"
-    STORED.with_suffix(".md").write_text(text)
-    print(text)
+    publish(NAME, caption, markdown(header, lines, 2))
     plot([row for row in stored["rows"] if row["model"] == "resnet50" and "seconds" in row])
 
 
@@ -137,8 +136,8 @@ def plot(rows):
         )
     axis.set(title="ResNet-50, batch 256, bf16", xlabel="peak, GiB", ylabel="step, ms", yscale="log", xlim=(0, None))
     axis.legend()
-    figure.savefig(STORED.with_suffix(".png"), dpi=80)
+    figure.savefig(RESULTS / f"{NAME}.png", dpi=80)
 
 
 if __name__ == "__main__":
-    runs.main(sys.argv, STORED, cases, measure, report)
+    runs.main(sys.argv, NAME, cases, measure, report)

@@ -9,6 +9,7 @@ import sys
 import warnings
 
 import gpu_runs as runs
+from records import RESULTS, markdown, publish
 
 import layerwise
 
@@ -18,7 +19,7 @@ MODELS = [
 ]  # fmt: skip
 UNSEEN = [("squeezenet1_1", 256), ("resnext50_32x4d", 128), ("efficientnet_b0", 128)]  # no constant was fitted to these
 MOST_BYTES = 14 * 2**30  # of any of them
-STORED = runs.RESULTS / "gpu_predictions.json"
+NAME = "gpu_predictions"
 
 
 def measure(case):
@@ -53,11 +54,10 @@ def report(stored):
     header = ["Model, batch", "Step ms", "Error, layers timed", "Error, preset alone", "Streams"]
     header += ["Peak MiB", "Error in peak"]
     caption = f"{stored['gpu']}, torch {stored['torch']}. The cost model was fitted to all but the models marked †."
-    text = [caption, runs.table(header, rows)]
+    text = [caption, markdown(header, rows)]
     if errors:
         text.append(f"With layers timed: {statistics.median(errors):.1%} at the median, {max(errors):.1%} at worst.")
-    STORED.with_suffix(".md").write_text("\n\n".join(text) + "\n")
-    print("\n\n".join(text))
+    publish(NAME, *text)
     plot([row for row in stored["rows"] if row.get("replay_seconds")])
 
 
@@ -67,9 +67,9 @@ def plot(rows):
         for axis, row in zip(axes, rows, strict=True):
             runs.draw_streams(axis, row)
         axes[0].legend()
-        figure.savefig(STORED.with_suffix(".png"), dpi=64)
+        figure.savefig(RESULTS / f"{NAME}.png", dpi=64)
 
 
 if __name__ == "__main__":
     cases = [{"model": model, "batch": batch, "method": "layerwise"} for model, batch in MODELS + UNSEEN]
-    runs.main(sys.argv, STORED, lambda: cases, measure, report)
+    runs.main(sys.argv, NAME, lambda: cases, measure, report)

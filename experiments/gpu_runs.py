@@ -21,11 +21,11 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from records import load, store
 from torch import nn
 
 import layerwise
 
-RESULTS = Path(__file__).parent / "results"
 IDLE_BYTES = 1.3 * 2**30  # what a waiting process keeps on the GPU: its context, its weights and its batch
 CURVES = [
     ("scheduled_seconds", "graphs, predicted", "o--"),
@@ -185,7 +185,7 @@ def in_process(script, case):
     return json.loads(lines[-1]) if lines and not done.returncode else {"error": f"exit status {done.returncode}"}
 
 
-def main(argv, stored, cases, measure, report, afterwards=None):
+def main(argv, name, cases, measure, report, afterwards=None):
     """`afterwards(case)` adds to a row once all have been timed, while the caches are still there."""
     if argv[1:2] == ["--case"]:
         try:
@@ -202,7 +202,7 @@ def main(argv, stored, cases, measure, report, afterwards=None):
         if not rows:
             sys.exit(f"No case has such a model. Choose from {', '.join(sorted({row['model'] for row in cases()}))}.")
         results = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "rows": []}
-        before = json.loads(stored.read_text()) if argv[1:] and stored.exists() else results
+        before = (load(name) if argv[1:] else None) or results
         if (before["gpu"], before["torch"]) == (results["gpu"], results["torch"]):  # the other models' rows stay
             results = {**before, "rows": [row for row in before["rows"] if row["model"] not in argv[1:]]}
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(rows)) as pool:
@@ -220,7 +220,7 @@ def main(argv, stored, cases, measure, report, afterwards=None):
                 results["rows"] = sorted(
                     [*results["rows"], future.result()], key=lambda row: (row["model"], row["batch"])
                 )
-                stored.write_text(json.dumps(results, indent=1) + "\n")
+                store(name, results)
             if afterwards:
                 new = [
                     row
@@ -229,10 +229,10 @@ def main(argv, stored, cases, measure, report, afterwards=None):
                 ]
                 for row, more in zip(new, pool.map(afterwards, new), strict=True):
                     row.update(more)
-                    stored.write_text(json.dumps(results, indent=1) + "\n")
-    if not stored.exists():
-        sys.exit(f"There is no {stored.name} to report from. Run this on a GPU first, without --report.")
-    report(json.loads(stored.read_text()))
+                    store(name, results)
+    if (stored := load(name)) is None:
+        sys.exit(f"There is no {name}.json to report from. Run this on a GPU first, without --report.")
+    report(stored)
 
 
 def forecasts(model, x, precision):
@@ -285,7 +285,3 @@ def panels(count):
     columns, rows = min(count, 5), -(-count // 5)
     figure = plt.figure(figsize=(3.4 * columns, 3 * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
-
-
-def table(header, rows):
-    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))

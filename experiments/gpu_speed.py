@@ -16,6 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import gpu_runs as runs
 import torch
+from records import RESULTS, markdown, publish, store
 
 import layerwise
 
@@ -23,7 +24,7 @@ SMALL = [("alexnet", 128), ("resnet50", 32), ("googlenet", 32), ("inception_v3",
 LARGE = [("resnet50", 256), ("gpt2", 8)]
 FRAGMENTS = [("alexnet", 128, 2), ("alexnet", 128, 4)]
 ROUNDS, ROUND_SECONDS, SWEEPS = 9, 0.12, 3
-STORED = runs.RESULTS / "gpu_speed.json"
+NAME = "gpu_speed"
 
 
 def start(case):
@@ -44,13 +45,13 @@ def start(case):
 
 def unfused(case):
     """Eager, and one CUDA graph on one stream. Neither compiles, so one process serves all the models."""
-    steps = {}
+    steps = []
     for (name, batch), method in itertools.product(SMALL, ("eager", "graph")):
         own = {"model": name, "batch": batch, "method": method, "options": {"fuse": False, "streams": 1}}
-        steps[f"{name}, {batch}, {method}"] = start(own)[2]
+        steps.append((own, start(own)[2]))
     torch.cuda.empty_cache()
     runs.take_turn(case)
-    return {"seconds": {key: runs.median_seconds(step, 0.4) for key, step in steps.items()}}
+    return {"rows": [own | {"seconds": runs.median_seconds(step, 0.4)} for own, step in steps]}
 
 
 class Peer:
@@ -146,15 +147,18 @@ def report(stored):
     by_model = {}
     for row in (row for row in stored["rows"] if "error" not in row):
         by_model.setdefault((row["model"], row["batch"]), {}).setdefault(row["method"], []).append(row)
-    plain = by_model.get(("all", 0), {}).get("unfused", [{"seconds": {}}])[0]["seconds"]
+    unfused_rows = [own for row in stored["rows"] for own in row.get("rows", ())]
+    plain = {(row["model"], row["batch"], row["method"]): row["seconds"] for row in unfused_rows}
+    if graphed := [row for row in unfused_rows if row["method"] == "graph"]:  # for unfused_estimates.py
+        store("gpu_unfused", {**stored, "rows": graphed})
     by_model = {key: rows for key, rows in by_model.items() if "layerwise" in rows}
     steps, costs, gains = [], [], []
     for (name, batch), methods in by_model.items():
         own, peer = methods["layerwise"][0], methods["layerwise"][0]["compile"]
         best = {method: min(row["seconds"] for row in rows) for method, rows in methods.items()}
         ablation = [
-            plain.get(f"{name}, {batch}, eager"),
-            plain.get(f"{name}, {batch}, graph"),
+            plain.get((name, batch, "eager")),
+            plain.get((name, batch, "graph")),
             own["sweep_seconds"].get("1"),
             own["seconds"],
             best.get("fragments"),
@@ -171,7 +175,7 @@ def report(stored):
         ])  # fmt: skip
     text = [
         f"{stored['gpu']}, torch {stored['torch']}. Milliseconds a step.",
-        runs.table(
+        markdown(
             [
                 "Model, batch",
                 "Eager",
@@ -186,7 +190,7 @@ def report(stored):
         ),
         f"Geometric mean of the gain over the {len(gains)} small-batch rows: "
         f"**{statistics.geometric_mean(gains):.2f}×**.",
-        runs.table(
+        markdown(
             [
                 "Model, batch",
                 "Streams",
@@ -197,8 +201,7 @@ def report(stored):
             costs,
         ),
     ]
-    STORED.with_suffix(".md").write_text("\n\n".join(text) + "\n")
-    print("\n\n".join(text))
+    publish(NAME, *text)
     plot(by_model)
 
 
@@ -219,8 +222,8 @@ def plot(by_model):
         axis.set_ylim(0, 1.1 * axis.get_ylim()[1])
         axis.legend()
     axes[0].legend()
-    figure.savefig(STORED.with_suffix(".png"), dpi=80)
+    figure.savefig(RESULTS / f"{NAME}.png", dpi=80)
 
 
 if __name__ == "__main__":
-    runs.main(sys.argv, STORED, cases, measure, report, second_start)
+    runs.main(sys.argv, NAME, cases, measure, report, second_start)

@@ -11,7 +11,8 @@ import timeit
 from unittest import mock
 
 import torch
-from gpu_runs import RESULTS, bf16, median_seconds, training_step, use_one_core, workload
+from gpu_runs import bf16, median_seconds, training_step, use_one_core, workload
+from records import markdown, publish
 
 import layerwise
 from layerwise.graph.capture.guards.places import Guards
@@ -32,8 +33,8 @@ def measure(name, batch):
 
 
 def main():
-    rows = [f"{torch.cuda.get_device_name()}, torch {torch.__version__}, bf16. Medians of {TURNS} turns.", ""]
-    rows += ["| Model | Step, ms | Without guards, ms | Added | The check on the host, µs |", "|---|--:|--:|--:|--:|"]
+    caption = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, bf16. Medians of {TURNS} turns."
+    header, rows = ["Model", "Step, ms", "Without guards, ms", "Added", "The check on the host, µs"], []
     ready = {label: measure(*case) for label, case in CASES.items()}
     use_one_core()
     for label, (step, guards) in ready.items():
@@ -45,9 +46,8 @@ def main():
         added = statistics.median(one / other for one, other in pairs) - 1
         guarded, bare = (1e3 * statistics.median(column) for column in zip(*pairs, strict=True))
         host = 1e6 * statistics.median(timeit.repeat(guards.hold, number=1, repeat=200))
-        rows.append(f"| {label} | {guarded:.2f} | {bare:.2f} | {added:+.2%} | {host:.0f} |")
-    print(text := "\n".join(rows) + "\n")
-    (RESULTS / "guard_cost.md").write_text(text)
+        rows.append([label, f"{guarded:.2f}", f"{bare:.2f}", f"{added:+.2%}", f"{host:.0f}"])
+    publish("guard_cost", caption, markdown(header, rows))
 
 
 if __name__ == "__main__":

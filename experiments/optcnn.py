@@ -11,7 +11,8 @@ from functools import cache
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
-from studies import BATCH, COLOURS, HERE, gain, images_per_second, markdown, plan_for, save, splits, totals
+from records import HERE, markdown
+from studies import BATCH, COLOURS, gain, images_per_second, plan_for, save, splits, totals
 
 from layerwise import Plan
 from layerwise.cost_model.cluster.file import load_cluster

@@ -18,7 +18,7 @@ from functools import partial
 import torch
 import torchvision
 import transformers
-from studies import RESULTS, markdown
+from records import markdown, publish
 from torch import nn
 
 import layerwise
@@ -203,9 +203,7 @@ def main():
         f"## Ten times the layers\n\n{growth(over)}",
         f"## What pruning costs\n\n{pruning(over)}",
     ]
-    text = "\n\n".join(parts) + "\n"
-    (RESULTS / "search_time.md").write_text(text, encoding="utf-8")
-    print(text)
+    publish("search_time", *parts)
     if over:
         sys.exit("These are over their limits:\n" + "\n".join(map(str, over)))
 

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.distributed as dist
-from gpu_runs import RESULTS, table
+from records import markdown, publish
 from torch import nn
 
 import layerwise
@@ -66,8 +66,8 @@ def summary(plan, steps):
     dist.all_reduce(total)
     median = statistics.median(seconds)
     return {
-        "measured": median,
-        "predicted": plan.step_seconds,
+        "seconds": median,
+        "predicted_seconds": plan.step_seconds,
         "time_error": plan.step_seconds / median - 1,
         "noise": (max(seconds) - min(seconds)) / 2 / median,
         "bytes_error": plan.bytes_sent / total.item() - 1,
@@ -79,8 +79,8 @@ def rows_of(results):
     return [
         [
             name,
-            f"{r['measured'] * 1e3:.0f} ± {r['noise']:.0%}",
-            f"{r['predicted'] * 1e3:.0f}",
+            f"{r['seconds'] * 1e3:.0f} ± {r['noise']:.0%}",
+            f"{r['predicted_seconds'] * 1e3:.0f}",
             f"{r['time_error']:+.1%}",
             f"{r['bytes_error']:+.1%}",
         ]
@@ -105,15 +105,14 @@ def main():
             f"## Plans\n\nThree convolutions and a wide classifier, batch 32. The error is {errors.median():.1%} "
             f"at the median and {errors.max():.1%} at worst; {(errors <= 0.1 + frame['noise']).sum()} of {len(frame)} "
             "are within 10% plus the noise. The rank correlation over the random plans is "
-            f"{np.corrcoef(random['measured'].rank(), random['predicted'].rank())[0, 1]:.2f}.",
-            table(["Strategy", *header], rows_of(plans)),
+            f"{np.corrcoef(random['seconds'].rank(), random['predicted_seconds'].rank())[0, 1]:.2f}.",
+            markdown(["Strategy", *header], rows_of(plans)),
             "## Fragments\n\nThree column-then-row pairs of linear layers, batch 1,024, with the counts taking "
             "turns. The chosen count is "
-            f"{pipelines['1']['measured'] / chosen['measured']:.2f}× as fast as one fragment.",
-            table(["Fragments", *header], rows_of(pipelines)),
+            f"{pipelines['1']['seconds'] / chosen['seconds']:.2f}× as fast as one fragment.",
+            markdown(["Fragments", *header], rows_of(pipelines)),
         ]
-        (RESULTS / "slow_link.md").write_text("\n\n".join(text) + "\n")
-        print("\n\n".join(text))
+        publish("slow_link", *text)
     dist.destroy_process_group()
 
 

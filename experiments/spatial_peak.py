@@ -5,8 +5,8 @@ torchrun --standalone --nproc-per-node 4 experiments/spatial_peak.py
 
 import torch
 import torch.distributed as dist
-from gpu_runs import RESULTS, table
 from model_zoo import UNet
+from records import markdown, publish
 from torch.profiler import ProfilerActivity, profile
 
 import layerwise
@@ -37,8 +37,7 @@ def main():
         rows = [["plain PyTorch, one rank", alone >> 20, "1.00×", ""]]
         rows.append([f"worst of {ranks} ranks", int(worst) >> 20, f"{worst / alone:.2f}×", model.plan.peak_bytes >> 20])
         header = [f"U-Net {WIDTHS}, {PIXELS}² pixels, CPU", "Measured peak MiB", "Ratio", "Predicted MiB"]
-        (RESULTS / "spatial_peak.md").write_text(table(header, rows) + "\n")
-        print(table(header, rows))
+        publish("spatial_peak", markdown(header, rows))
     dist.destroy_process_group()
 
 

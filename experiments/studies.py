@@ -1,18 +1,16 @@
-"""What the simulated studies share: their models, tables and plots."""
+"""What the simulated studies share: their models and plots."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cache
-from pathlib import Path
 
 import torch
 import torchvision
 from matplotlib.figure import Figure
+from records import RESULTS, publish
 
 import layerwise
 from layerwise.plan import text as plan_text
 
-HERE = Path(__file__).parent
-RESULTS = HERE / "results"
 BATCH = 32  # for each GPU
 MODELS = {
     "AlexNet": ("alexnet", 224, {}),
@@ -48,19 +46,10 @@ def gain(plan: layerwise.Plan, over: Iterable[str]) -> float:
     return min(plan.baselines[name]["step_seconds"] for name in over) / plan.step_seconds
 
 
-def markdown(header: Sequence[str], rows: Iterable[Sequence[object]], words: int = 1) -> str:
-    """The first `words` columns are set left."""
-    rule = ["---" if index < words else "--:" for index in range(len(header))]
-    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, rule, *rows))
-
-
 def splits(plan: layerwise.Plan) -> str:
     return "\n".join(["```", *plan_text.layer_table(plan_text.fold(plan.layers)).plain(), "```"])
 
 
 def save(name: str, parts: Iterable[str], figure: Figure) -> None:
-    RESULTS.mkdir(exist_ok=True)
     figure.savefig(RESULTS / f"{name}.png", dpi=90)
-    text = "\n\n".join(parts) + "\n"
-    (RESULTS / f"{name}.md").write_text(text, encoding="utf-8")
-    print(text)
+    publish(name, *parts)

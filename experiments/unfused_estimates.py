@@ -3,25 +3,20 @@
 It needs no GPU, so it shows at once what a change to the cost model does.
 """
 
-import json
-import re
-
 import gpu_runs as runs
 import torch
+from records import load, markdown, publish
 
 import layerwise
 
 
 def measured_steps():
     """The GPU, model, batch, options and seconds of each."""
-    speed = (runs.RESULTS / "gpu_speed.md").read_text()
-    gpu = speed.partition(",")[0]
-    for name, batch, graph_ms in re.findall(r"^\| (\w+), (\d+) \| [\d.]+ \| ([\d.]+) \|", speed, re.MULTILINE):
-        yield gpu, name, int(batch), {"cluster": runs.preset(gpu), "fuse": False, "streams": 1}, float(graph_ms) / 1e3
-    memory = json.loads((runs.RESULTS / "gpu_memory.json").read_text())
-    for row in memory["rows"]:
-        if "seconds" in row and row.get("options", {}).get("fuse") is False:
-            yield memory["gpu"], row["model"], row["batch"], row["options"], row["seconds"]
+    for record in map(load, ("gpu_unfused", "gpu_memory")):
+        for row in record["rows"]:
+            if "seconds" in row and row.get("options", {}).get("fuse") is False:
+                options = {"cluster": runs.preset(record["gpu"]), **row["options"]}
+                yield record["gpu"], row["model"], row["batch"], options, row["seconds"]
 
 
 def main():
@@ -35,9 +30,7 @@ def main():
         rows.append([f"{name}, {batch}", gpu, budget, *times])
     header = ["Model, batch", "GPU", "Budget MiB", "Measured ms", "Simulated ms", "Error"]
     caption = "A case with a budget is planned anew, so it may recompute other tensors than the measured run did."
-    text = f"{caption}\n\n{runs.table(header, rows)}\n"
-    (runs.RESULTS / "unfused_estimates.md").write_text(text)
-    print(text)
+    publish("unfused_estimates", caption, markdown(header, rows, 2))
 
 
 if __name__ == "__main__":

@@ -3,10 +3,12 @@ from pathlib import Path
 
 import pytest
 
+EXPERIMENTS = Path(__file__).parents[2] / "experiments"
+
 
 @pytest.fixture
 def optcnn(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "experiments")
+    monkeypatch.syspath_prepend(EXPERIMENTS)
     return importlib.import_module("optcnn")
 
 
@@ -25,3 +27,14 @@ def test_a_pin_that_data_parallelism_meets_never_costs_time(optcnn, monkeypatch)
     cluster = optcnn.HERE / "clusters" / "optcnn_nccl.toml"
     plan = optcnn.plan_for("VGG-16", cluster, pin={"*": {"reduce": 1}}, **optcnn.AS_IN_2018)
     assert optcnn.gain(plan, ["data"]) >= 1
+
+
+@pytest.mark.parametrize("name", ["gpu_memory", "gpu_predictions", "gpu_unfused"])
+def test_stored_figures_are_in_the_shared_fields(monkeypatch, name):
+    monkeypatch.syspath_prepend(EXPERIMENTS)
+    records = importlib.import_module("records")
+    record = records.load(name)
+    assert record.keys() == records.Record.__required_keys__ and record["rows"]
+    for row in record["rows"]:
+        assert row.keys() >= records.Row.__required_keys__
+        assert "error" in row or row["seconds"] > 0
