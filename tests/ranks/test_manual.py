@@ -129,13 +129,17 @@ def test_commands_parse(page):
 
 
 @each(PAGES)
-def test_links_and_paths_lead_somewhere(page):
+def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", prose(target), re.M)
             assert anchor in {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@each([page for page in PAGES if page.name != "CHANGELOG.md"])  # it also names what has been removed
+def test_paths_in_the_checkout_exist(page):
     for word in quoted(page):
         if "/" in word and (ROOT / word.split("/")[0]).is_dir():
             assert (ROOT / word).exists(), word
