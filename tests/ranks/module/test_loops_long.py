@@ -6,7 +6,18 @@ import warnings
 import pytest
 import torch
 from beside_ddp import beside_ddp, mine, network, stepped
-from same_as_ddp import Lambda, assert_close, batch, buffers_by_replica, ddp_backward, loss_of, rank, ranks, small_cnn, wrap
+from same_as_ddp import (
+    Lambda,
+    assert_close,
+    batch,
+    buffers_by_replica,
+    ddp_backward,
+    loss_of,
+    rank,
+    ranks,
+    small_cnn,
+    wrap,
+)
 from torch import nn
 
 import layerwise
