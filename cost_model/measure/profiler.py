@@ -119,7 +119,7 @@ class Profiler:
             summing = step.results[0].elements * layer.results[0].dtype.itemsize / rate
         if bias is not None and layer.is_convolution:
             operands = [None if index == bias.index else tensor for index, tensor in enumerate(operands)]
-        if layer.op_name == "conv2d" and needs.private_bytes and step.held == 1:
+        if "slides" in layer.traits and len(layer.operands[1].shape) == 4 and needs.private_bytes and step.held == 1:
             stride, padding = (per_dim(layer.arguments[name], 2) for name in ("stride", "padding"))
             if blocked_stem.pays(operands[0], operands[1], stride):
                 operands = blocked_stem.in_blocks(operands[0], operands[1], stride, padding)

@@ -60,7 +60,7 @@ def busiest_rank(steps: Iterable[Placed]) -> int:
 def uses_tf32(layer: Layer) -> bool:
     """torch's older `allow_tf32` flags set these too, but raise when read once one of these has been set."""
     cudnn: Any = torch.backends.cudnn
-    recurrent = layer.op_name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    recurrent = "recurrent" in layer.traits
     library = cudnn.conv if layer.is_convolution else cudnn.rnn if recurrent else torch.backends.cuda.matmul
     return bool(library.fp32_precision == "tf32")
 
@@ -71,7 +71,7 @@ def kind_of(layer: Layer) -> Hashable:
 
 
 def suits_winograd(layer: Layer) -> bool:
-    if layer.op_name != "conv2d" or layer.arguments["weight"].shape[2:] != (3, 3):
+    if "slides" not in layer.traits or layer.arguments["weight"].shape[2:] != (3, 3):
         return False
     return {layer.arguments["groups"], *layer.arguments["stride"], *layer.arguments["dilation"]} == {1}
 
@@ -171,7 +171,7 @@ class ComputeModel:
                 passes * launch
                 + (passes * read + private + sum(operands[i] for i in needs.trained)) / self.bytes_per_second
             )
-            backward *= layer.op_name not in ("add", "cat", "clone", "contiguous")
+            backward *= "free_backward" not in layer.traits
             slowdown = self._slowdown(layer)
             forward, backward = slowdown * forward, slowdown * backward
         if not shape.batches and work.held > 1:  # the replicas' results are stacked
@@ -184,7 +184,7 @@ class ComputeModel:
     def _slowdown(self, layer: Layer) -> float:
         if self.fused or self.device.kind != "cuda" or layer.results[0].order != (0, 2, 3, 1):
             return 1
-        return constants.CHANNELS_LAST_SLOWDOWN.get(layer.op_name, 1)
+        return max((constants.CHANNELS_LAST_SLOWDOWN.get(trait, 1) for trait in layer.traits), default=1)
 
     def _flops_per_second(self, layer: Layer, work: Work, lengths: Mapping[str, int]) -> float:
         dtype, tf32 = layer.autocast or layer.results[0].dtype, uses_tf32(layer)
@@ -193,7 +193,7 @@ class ComputeModel:
         plain = self.device.flops_per_second(dtype, tf32) == self.device.fp32_flops_per_second
         if self.device.kind == "cuda" and plain and dtype == torch.float32 and suits_winograd(layer):
             rate *= WINOGRAD_GAIN
-        rate *= constants.ATTENTION_EFFICIENCY if "attention" in layer.op_name else 1
+        rate *= constants.ATTENTION_EFFICIENCY if "attention" in layer.traits else 1
         sizes = {**layer.rule.sizes, **lengths}
         # A convolution contracts over its window too, which its arithmetic per output shows.
         outputs = math.prod(layer.results[0].shape)

@@ -20,7 +20,7 @@ PYTHON_PARAMETER_SECONDS = 2.35e-5  # seconds more, for each tensor that gets a 
 
 # Source: DenseNet-121's layers at batch 64 in bf16, each timed alone on one H200.
 # Times their launches and traffic: what torch's channels-last kernels take on a GPU, unfused.
-CHANNELS_LAST_SLOWDOWN = {"batch_norm": 2.5, "cat": 3.3, "max_pool2d": 5.0, "avg_pool2d": 12.5}
+CHANNELS_LAST_SLOWDOWN = {"batch_norm": 2.5, "joins": 3.3, "max_pool": 5.0, "avg_pool": 12.5}  # by trait
 
 # Source: fitted to the runs in experiments/many_node_runs.toml. experiments/collective_fit.py prints the best values.
 TREE_FILL = 5.0  # latencies: the most that filling a tree's pipeline takes, since NCCL's chunks stop growing

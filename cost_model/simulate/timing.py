@@ -1,6 +1,5 @@
 """The time of each task of a program, with what fusion saves."""
 
-import math
 from collections import Counter
 
 import numpy as np
@@ -10,7 +9,6 @@ from layerwise.cost_model.simulate.compute import ComputeModel, work_of
 from layerwise.cost_model.simulate.links import KINDS, LinkModel, mask_of
 from layerwise.graph.ir import Layer
 from layerwise.graph.kernels.blocked_stem import LANES
-from layerwise.graph.rules.common import per_dim
 from layerwise.program.tasks import (
     BOUNDARIES,
     Backward,
@@ -45,7 +43,7 @@ def takes_statistics(task: Task) -> bool:
     if not isinstance(task, Compute) or not task.placed.layer.fusible or task.placed.layer.rule.cheap:
         return False
     replays = isinstance(task, Replay) and task.placed.layer.rule.replay
-    return not replays and task.placed.layer.op_name in ("batch_norm", "group_norm", "instance_norm")
+    return not replays and "long_sums" in task.placed.layer.traits
 
 
 def unwritten(program: Program) -> set[Slot]:
@@ -94,11 +92,9 @@ def is_awkward(layer: Layer) -> bool:
 
 def overlap_bytes(task: Task) -> float:
     """Where windows overlap, pooling is bound by its arithmetic on indices. This is as much traffic."""
-    if not isinstance(task, Compute) or not (layer := task.placed.layer).op_name.startswith(("max_pool", "avg_pool")):
+    if not isinstance(task, Compute) or not (layer := task.placed.layer).rule.window:
         return 0
-    kernel, dims = layer.arguments["kernel_size"], int(layer.op_name[len("max_pool")])
-    window = math.prod(per_dim(kernel, dims))
-    visits = window * layer.results[0].size_bytes / max(layer.operands[0].size_bytes, 1)
+    visits = layer.rule.window * layer.results[0].size_bytes / max(layer.operands[0].size_bytes, 1)
     pooled = (task.writes if isinstance(task, Backward) else task.reads)[0]
     return constants.OVERLAP_PASSES * max(visits - 1, 0) * pooled.size_bytes
 

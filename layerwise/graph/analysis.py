@@ -11,9 +11,10 @@ from torch import Tensor
 
 from layerwise import _torch
 from layerwise.errors import CaptureError
-from layerwise.graph import labels, patterns, rules
+from layerwise.graph import labels, rules
 from layerwise.graph.ir import Autograd, Graph, Layer, Value, empty
 from layerwise.graph.local import Placed
+from layerwise.graph.rules import patterns
 from layerwise.mesh import Mesh
 
 
@@ -41,18 +42,18 @@ def analyse(graph: Graph) -> None:
                 layer.results[index].differentiable = True
     labels.resolve(graph)
     if graph.compact:
-        mask_relus(graph)
+        save_masks(graph)
     sign(graph.layers)
 
 
-def mask_relus(graph: Graph) -> None:
-    """A ReLU whose output no other layer saves keeps a byte an element instead, unless it can be recomputed freely."""
+def save_masks(graph: Graph) -> None:
+    """A layer such as ReLU keeps a mask instead of an output that no other saves, unless that is free to recompute."""
     saved = {value for value, layer, index in graph.uses() if index in layer.autograd.saved_operands}
     for layer in graph.layers:
-        if layer.op is torch.ops.aten.relu.default and layer.autograd.outputs and layer.results[0] not in saved:
+        if layer.rule.masked and layer.autograd.outputs and layer.results[0] not in saved:
             producer = layer.operands[0].producer
             if producer is None or producer.rule.replay is None:
-                layer.rule = replace(layer.rule, local=lambda _, a: torch.where(a.self <= 0, 0, a.self))
+                layer.rule = replace(layer.rule, local=layer.rule.masked)
                 layer.autograd = replace(
                     layer.autograd, saved_results=(), private_bytes=math.prod(layer.results[0].shape)
                 )
@@ -113,7 +114,7 @@ def name_layers(layers: list[Layer]) -> None:
         by_module.setdefault(layer.module, []).append(layer)
     parents = {".".join(path.split(".")[:end]) for path in by_module for end in range(path.count(".") + 1)}
     for path, group in by_module.items():
-        main = max(group, key=lambda layer: (layer.op_name != "cast", len(layer.operands)))
+        main = max(group, key=lambda layer: ("casts" not in layer.traits, len(layer.operands)))
         counts: Counter[str] = Counter()
         for layer in group:
             counts[layer.op_name] += 1

@@ -4,10 +4,10 @@ A factor that a result lacks is *reduced*: splitting it leaves partial sums. A `
 *windowed*. A dim that no factor runs over stays *whole*. Any other factor *passes through*.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -20,6 +20,22 @@ ONCE = "once"  # along its axes the first rank's result counts, so that copies o
 
 Arguments = SimpleNamespace
 Range = tuple[int, int]
+
+# What holds of every call of an operator, even of one that its rule does not cover. Passes ask for these, never a name.
+Trait = Literal[
+    "fresh",  # it never returns an operand or a view of one, so the next layer may write over its result
+    "passes_gradient",  # an operand's gradient is the result's, or a view of that
+    "free_backward",  # its backward runs no kernel
+    "adds",  # it gives `self + alpha × other`
+    "joins",  # each operand is a slice of the result
+    "casts",  # it changes the precision or the device only
+    "sets_format",  # it takes a memory format, which `vmap` refuses
+    "reinterprets",  # it reads neighbouring elements as one, so it minds the offset and the strides of dims of size 1
+    "long_sums",  # its statistics run over more than a row, and so take a pass of their own
+    "slides",  # a convolution with the arguments of `conv2d`, whose `local` can compute any run of rows
+    # The kernel that it runs, where that has costs or switches of its own:
+    "convolution", "attention", "recurrent", "batch_norm", "max_pool", "avg_pool",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -131,6 +147,9 @@ class Rule:
     private_bytes: int | None = None  # overrides what the capturing device's kernel was seen to save
     positional: frozenset[str] = frozenset()  # factors whose range `local` reads, beyond the shapes
     dense: bool = False  # a kernel of torch's refuses some strides, so operands come as the model laid them out
+    in_place: Callable[..., torch.Tensor] | None = None  # takes the operands, and writes the result over the first
+    masked: Local | None = None  # computes a shard too, but saves only a byte an element for backward
+    window: int = 0  # the elements that pooling reads for each that it gives
     # layerwise fills in the rest.
     completes: frozenset[str] = frozenset()  # factors along which a result that lacks them is already whole
     all_replicas: frozenset[int] = frozenset()  # operands that arrive with every replica's, stacked
@@ -140,11 +159,12 @@ class Rule:
 RuleMaker = Callable[[Arguments, Sequence[tuple[int, ...]]], Rule | None]
 Maker = TypeVar("Maker", bound=RuleMaker)
 RULES: dict[object, RuleMaker] = {}
+TRAITS: dict[object, frozenset[Trait]] = {}
 
 
-def rule(*operators: object) -> Callable[[Maker], Maker]:
+def rule(*operators: object, traits: Iterable[Trait] = ()) -> Callable[[Maker], Maker]:
     """Registers `function(arguments, result_shapes) -> Rule | None` for operators, or for single overloads."""
-    keys = [_torch.operator_of(operator) for operator in operators]
+    keys, declared = [_torch.operator_of(operator) for operator in operators], frozenset(traits)
     for key in keys:
         if not _torch.is_operator(key) and getattr(key, "__module__", None) != "layerwise.graph.operators":
             name = getattr(key, "__name__", key)
@@ -152,6 +172,7 @@ def rule(*operators: object) -> Callable[[Maker], Maker]:
 
     def register(function: Maker) -> Maker:
         RULES.update(dict.fromkeys(keys, function))
+        TRAITS.update(dict.fromkeys(keys, declared) if declared else {})
         return function
 
     return register

@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from layerwise.graph.factors import Rule
+from layerwise import _torch
+from layerwise.graph.factors import TRAITS, Rule, Trait
 
 
 @dataclass(eq=False)
@@ -72,13 +73,17 @@ class Layer:
         return operator_name(self.op)
 
     @property
+    def traits(self) -> frozenset[Trait]:
+        return TRAITS.get(self.op) or TRAITS.get(getattr(self.op, "overloadpacket", None), frozenset())
+
+    @property
     def runs_python(self) -> bool:
         """Whether it is a call of an `autograd.Function`."""
-        return self.op_name.startswith("<")
+        return hasattr(self.op, "autograd_function")
 
     @property
     def is_convolution(self) -> bool:
-        return bool(self.rule.flops) and self.op_name.lstrip("_").startswith("conv")
+        return bool(self.rule.flops) and "convolution" in self.traits
 
     @property
     def shared(self) -> bool:
@@ -94,7 +99,7 @@ class Layer:
         tensors = tuple(
             (v.shape, v.dtype, v.order, v.shared, v.differentiable, v.kind == "parameter") for v in self.operands
         )
-        return str(self.op) if hasattr(self.op, "_schema") else self.op_name, repr(self.arguments), tensors
+        return str(self.op) if isinstance(self.op, _torch.OpOverload) else self.op_name, repr(self.arguments), tensors
 
 
 class SecondUpdate(NamedTuple):

@@ -208,7 +208,7 @@ def vectorises(layer: Layer) -> bool:
         own
         and layer.rule.cheap
         and not (layer.random or layer.writes or layer.rule.all_replicas)
-        and layer.op_name not in ("contiguous", "clone")  # vmap refuses memory formats
+        and "sets_format" not in layer.traits
         and not _torch.vmap_loops_over(layer.op)
     )
 

@@ -125,7 +125,8 @@ class Pipeline:
 
     def seam(self, operands: list[Value], results: list[Value], dim: int, layout: Layout, gradient: Layout) -> None:
         joins, trains = len(results) == 1, operands[0].differentiable
-        layer = Layer(f"{results[0].name} seam", torch.cat if joins else torch.split, {}, operands, results)
+        op = torch.ops.aten.cat.default if joins else torch.split
+        layer = Layer(f"{results[0].name} seam", op, {}, operands, results)
         every = tuple(range(len(operands))), tuple(range(len(results)))
         layer.autograd = Autograd(*(every if trains else ((), ())), views=() if joins else every[1])
         layer.rule, layer.has_rule = Rule(cheap=True), True

@@ -24,7 +24,6 @@ from layerwise.graph.ir import Autograd, Layer, Value
 from layerwise.graph.layout import Layout, intern
 from layerwise.graph.local import Function, Placed, operand_spans
 
-CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 LEAST_INTERIOR = 2  # times the rows of the two borders
 
 
@@ -52,7 +51,7 @@ def overlap_halos(steps: list[Placed]) -> list[Placed]:
     layouts: dict[Value, Layout] = {}
     found: list[Placed] = []
     for step in steps:
-        source = layouts.get(step.layer.operands[0]) if step.layer.op_name in CONVOLUTIONS else None
+        source = layouts.get(step.layer.operands[0]) if "slides" in step.layer.traits else None
         halo = source and Halo.of(step, source)
         found += halo.pieces() if halo else [step]
         layouts.update(zip(step.layer.results, step.results, strict=True))

@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
-import torch
-
 from layerwise.graph.ir import Value
 from layerwise.graph.layout import Layout, home, replica_axes, stored
 from layerwise.graph.local import Placed, share
@@ -37,7 +35,7 @@ def lower(program: Program, steps: Sequence[Placed]) -> None:
 
 def is_counter(buffer: Value, final: Value) -> bool:
     layer = final.producer
-    adds = layer is not None and layer.op is torch.ops.aten.add.Tensor and layer.operands == [buffer]
+    adds = layer is not None and "adds" in layer.traits and layer.operands == [buffer]
     return adds and layer is not None and (layer.arguments["other"], layer.arguments["alpha"]) == (1, 1)
 
 
@@ -197,13 +195,11 @@ class Lowering:
         needs = self.gathers[step]
         saved = [gatherer.get(need) if (need := needs[i]) else forward.reads[i] for i in autograd.saved_operands]
         saved += [forward.writes[index] for index in autograd.saved_results]
-        # The gradient of an addition or a reshape is the tensor that came in.
-        passes = layer.op_name in ("add", "reshape", "cat", "transpose", "permute", "t", "clone", "contiguous")
         writes = []
         for index in autograd.trained:
             slot = slot_for(layer.operands[index], step.operand_gradients[index], " gradient")
-            fits = slot.size_bytes == gradients[0].size_bytes or layer.op_name == "cat"
-            slot.view_of = gradients[0] if passes and fits else None
+            fits = slot.size_bytes == gradients[0].size_bytes or "joins" in layer.traits
+            slot.view_of = gradients[0] if fits and "passes_gradient" in layer.traits else None
             writes.append(slot)
         self.tasks.append(Backward([forward.writes[-1], *saved, *gradients], writes, step, seeds))
         for index, slot in zip(autograd.trained, writes, strict=True):

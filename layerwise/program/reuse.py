@@ -7,19 +7,16 @@ from collections import Counter
 
 from layerwise.program.tasks import Forward, Program, Task
 
-FRESH = {"conv1d", "conv2d", "conv3d", "linear", "batch_norm", "add"}  # they never return an operand, or a view of one
-
 
 def overwriters(program: Program) -> set[Task]:
     readers = Counter(slot for task in program.tasks for slot in task.reads)
     readers.update(program.outputs)
-    fresh = {t.writes[0] for t in program.forward if isinstance(t, Forward) and t.placed.layer.op_name in FRESH}
+    fresh = {t.writes[0] for t in program.forward if isinstance(t, Forward) and "fresh" in t.placed.layer.traits}
     found: set[Task] = set()
     for task in program.forward:
         if isinstance(task, Forward) and task.reads and task.reads[0] in fresh and readers[task.reads[0]] == 1:
             layer = task.placed.layer
             alike = len({(value.shape, value.dtype, value.shared) for value in (*layer.operands, *layer.results)}) == 1
-            adds = layer.op_name == "add" and len(layer.operands) == 2 and layer.arguments["alpha"] == 1
-            if alike and layer.rule.local is None and not layer.writes and (adds or layer.op_name == "relu"):
+            if alike and layer.rule.local is None and not layer.writes and layer.rule.in_place:
                 found.add(task)
     return found

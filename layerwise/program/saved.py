@@ -54,7 +54,7 @@ class Origins:
         results = task.writes[: len(layer.results)]
         if layer.rule.replay is not None:
             return Replay([*task.reads, *results[1:]], results[:1], task.placed) if slot is results[0] else None
-        stale = self.may_go_stale(layer) and not (layer.op_name == "batch_norm" and slot is results[0])
+        stale = self.may_go_stale(layer) and not ("batch_norm" in layer.traits and slot is results[0])
         return None if slot not in results or layer.random or stale else Replay(task.reads, results, task.placed)
 
     def may_go_stale(self, layer: Layer) -> bool:
@@ -141,12 +141,12 @@ def apply_fates(program: Program, fates: Mapping[str, Fate], fused: bool) -> Non
 def mask_from_norm(task: Backward, origins: Origins) -> tuple[Task, Task] | None:
     """Fused with BatchNorm's backward, a ReLU's can take its mask from the input that is being read anyway."""
     layer = task.placed.layer
-    relu = origins.recipe(task.reads[1]) if layer.op_name == "relu" and layer.autograd.saved_results else None
+    relu = origins.recipe(task.reads[1]) if layer.rule.masked and layer.autograd.saved_results else None
     norm = origins.recipe(relu.reads[0]) if relu else None
     if (
         relu
         and isinstance(norm, Compute)
-        and norm.placed.layer.op_name == "batch_norm"
+        and "batch_norm" in norm.placed.layer.traits
         and norm.placed.layer.rule.replay
     ):
         return norm, relu

@@ -86,7 +86,7 @@ def items_of(program: Program, simulator: Simulator) -> list[Item]:
                 can_offload = origins.can_offload(slot) and slot.size_bytes >= LEAST_OFFLOAD_BYTES
                 items.append(Item(slot, origins.names[slot], parents, cost, now, can_offload, cheap))
                 items[-1].normalised = cheap and layer is not None and not layer.rule.cheap
-                items[-1].widens = timing.fused and layer is not None and layer.op_name == "cast" and grows(layer)
+                items[-1].widens = timing.fused and layer is not None and "casts" in layer.traits and grows(layer)
                 items[-1].checkpoint = layer.checkpoint if layer else 0
     for position, task in enumerate(program.backward):
         for slot in (origins.root(read) for read in task.reads):

@@ -165,7 +165,7 @@ def kinship(layer: Layer, index: int) -> Hashable:
     """Equal for siblings, which are likely to want an operand in one layout: queries, keys and values, say."""
     if layer.rule.flops:
         return layer.op_name, operand_spans(layer, index)
-    return "cat" if layer.op_name == "cat" else None
+    return "joins" if "joins" in layer.traits else None
 
 
 def edge_seconds(edge: Edge, simulator: Simulator) -> tuple[Floats, Floats]:

@@ -31,3 +31,30 @@ def test_the_name_of_a_type_has_one_meaning():
             homes[name].append(path)
     assert homes["Rule"] == ["graph/factors.py"] and homes["Cluster"][0].startswith("cost_model/")
     assert {name: paths for name, paths in homes.items() if len(paths) > 1 and not name.startswith("_")} == {}
+
+
+def operator_tests(tree):
+    """Where a layer's operator or its name is compared, searched or looked up."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Compare(left=left, comparators=others):
+                tested = [left, *others]
+            case ast.Match(subject=one) | ast.Subscript(slice=one):
+                tested = [one]
+            case ast.Call(func=ast.Attribute(attr="get"), args=[one, *_]) if "TRAITS" not in ast.unparse(node):
+                tested = [one]
+            case ast.Attribute(value=ast.Attribute(attr="op_name") as one):
+                tested = [one]
+            case _:
+                tested = []
+        if any(isinstance(each, ast.Attribute) and each.attr in ("op", "op_name") for each in tested):
+            yield ast.unparse(node)
+
+
+def test_only_the_rules_tell_operators_apart():
+    found = {(path, text) for path, tree in TREES.items() for text in operator_tests(tree)}
+    assert ("graph/rules/patterns.py", "layer.op is aten.cat.default") in found
+    assert {(path, text) for path, text in found if not path.startswith("graph/rules/")} == {
+        ("graph/analysis.py", "counts[layer.op_name]"),  # numbers the layers' names
+        ("graph/capture/tracer.py", "call.op is operators.cast"),  # before there is a layer
+    }

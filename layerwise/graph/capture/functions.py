@@ -164,4 +164,5 @@ def as_operator(function: Any) -> Callable[..., Any]:
         return function.apply(*(value.detach() if i in stopped else value for i, value in enumerate(values)))
 
     operator.__name__ = f"<{function.__name__}>"  # never the name of one of torch's
+    vars(operator)["autograd_function"] = function
     return operator

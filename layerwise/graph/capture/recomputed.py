@@ -7,10 +7,9 @@ normalisation's running statistics, and a counter. Any other change is not captu
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-import torch
-
 from layerwise.errors import CaptureError
 from layerwise.graph.ir import Graph, Layer, SecondUpdate, Value
+from layerwise.graph.rules.normalisation import running_statistics
 
 
 def second_updates(graph: Graph, written: Mapping[Value, int], order: Sequence[Layer]) -> list[SecondUpdate]:
@@ -40,9 +39,9 @@ def second_updates(graph: Graph, written: Mapping[Value, int], order: Sequence[L
 def decay_of(layer: Layer, buffer: Value) -> float | None:
     if buffer not in layer.operands:
         return None
-    if "running_mean" in layer.arguments:
+    if running_statistics(layer):
         return 1 - float(layer.arguments["momentum"])
-    return 1 if layer.op is torch.ops.aten.add.Tensor and layer.operands[0] is buffer else None
+    return 1 if "adds" in layer.traits and layer.operands[0] is buffer else None
 
 
 def saves(layer: Layer) -> bool:

@@ -11,15 +11,6 @@ from torch import Tensor
 from layerwise import _torch
 from layerwise.graph.ir import Layer
 
-aten = torch.ops.aten
-# These read neighbouring elements as one, so they also mind the offset, and the strides of dims of size 1.
-REINTERPRETING = {
-    aten.view.dtype,
-    aten.view_copy.dtype,
-    aten.view_as_complex.default,
-    aten.view_as_complex_copy.default,
-}
-
 
 def minds_strides(layer: Layer) -> bool:
     """An operator that is not torch's own, or has no rule, may call `view` or a kernel that wants dense memory."""
@@ -34,7 +25,7 @@ def minds_strides(layer: Layer) -> bool:
 
 def arranger(layer: Layer) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
     """Maps operands, or shards of them, to what the layer's operator can take. It copies only where it must."""
-    if layer.op in REINTERPRETING:
+    if "reinterprets" in layer.traits:
         size_bytes = layer.results[0].dtype.itemsize
         return lambda tensors: [aligned(tensors[0], size_bytes)]
     if not minds_strides(layer):

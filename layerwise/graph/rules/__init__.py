@@ -7,7 +7,6 @@ from layerwise.errors import LayerwiseError
 from layerwise.graph.factors import RULES, Rule, Span, spans
 from layerwise.graph.ir import Layer
 from layerwise.graph.rules import (
-    attention,
     convolution,
     elementwise,
     indexing,
@@ -15,15 +14,15 @@ from layerwise.graph.rules import (
     matrix,
     normalisation,
     pooling,
-    recurrent,
     reductions,
     resampling,
+    sequences,
     shapes,
 )  # fmt: skip
 
 __all__ = [
-    "attach", "attention", "convolution", "elementwise", "indexing", "losses", "matrix", "normalisation",
-    "pooling", "recurrent", "reductions", "resampling", "shapes",
+    "attach", "convolution", "elementwise", "indexing", "losses", "matrix", "normalisation",
+    "pooling", "reductions", "resampling", "sequences", "shapes",
 ]  # fmt: skip
 
 

@@ -41,7 +41,7 @@ def extents(weight: Operand, dilation: list[int]) -> list[int]:
     return [step * (size - 1) for size, step in zip(weight.shape[2:], dilation, strict=True)]
 
 
-@rule(aten.conv1d, aten.conv2d, aten.conv3d)
+@rule(aten.conv1d, aten.conv2d, aten.conv3d, traits=["convolution", "slides", "fresh"])
 def convolution(a: Arguments, shapes: Shapes) -> Rule | None:
     def local(shard: Shard, a: Arguments) -> Any:
         bias, groups = once(shard, a.bias), local_groups(shard, a.groups)
@@ -75,7 +75,7 @@ def convolution(a: Arguments, shapes: Shapes) -> Rule | None:
     return described
 
 
-@rule(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
+@rule(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d, traits=["convolution"])
 def transposed_convolution(a: Arguments, shapes: Shapes) -> Rule | None:
     """Input i reaches outputs i·stride - padding to i·stride - padding + extent."""
 
@@ -101,6 +101,6 @@ def transposed_convolution(a: Arguments, shapes: Shapes) -> Rule | None:
     return described
 
 
-@rule(aten.convolution.default)
+@rule(aten.convolution.default, traits=["convolution"])
 def either_convolution(a: Arguments, shapes: Shapes) -> Rule | None:
     return (transposed_convolution if a.transposed else convolution)(a, shapes)

@@ -1,6 +1,7 @@
 """Operators that treat every element alone, with broadcasting."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,14 +13,14 @@ from layerwise.graph.rules.common import Shapes, aten, broadcast, each, operands
 # Elementwise, though torch does not tag them so.
 UNTAGGED = {
     "relu6", "hardswish", "hardsigmoid", "hardtanh", "gelu", "elu", "selu", "celu", "mish", "leaky_relu", "softplus",
-    "log_sigmoid", "softshrink", "hardshrink", "threshold", "masked_fill", "contiguous", "detach", "alias", "copy_",
+    "log_sigmoid", "softshrink", "hardshrink", "threshold", "masked_fill", "detach", "alias", "copy_",
     "fill_", "zero_", "rsub", "square", "floor_divide", "multiply", "divide", "subtract", "negative", "clip",
     "__and__", "__or__", "__xor__", "rand_like", "randn_like", "bernoulli_", "normal_", "uniform_",
 }  # fmt: skip
 
 
 def is_elementwise(op: object) -> bool:
-    if op in (operators.cast, aten.where.self, aten.where.ScalarOther, aten.where.ScalarSelf, aten.where.Scalar):
+    if op in (aten.where.self, aten.where.ScalarOther, aten.where.ScalarSelf, aten.where.Scalar):
         return True
     name = getattr(op, "__name__", "").split(".")[0]
     return torch.Tag.pointwise in getattr(op, "tags", ()) or (
@@ -28,11 +29,25 @@ def is_elementwise(op: object) -> bool:
 
 
 @rule(aten.max.other, aten.min.other)
+@rule(operators.cast, traits=["casts"])
+@rule(aten.clone, aten.contiguous, traits=["sets_format", "passes_gradient", "free_backward"])
 def elementwise(a: Arguments, shapes: Shapes) -> Rule | None:
     shape, dims = shapes[0], each(len(shapes[0]))
     if any(operand.ndim > len(shape) for operand in operands_of(a)):
         return None
     return Rule({o: broadcast(o, shape, dims) for o in operands_of(a)}, [dims] * len(shapes), cheap=True)
+
+
+@rule(aten.add, traits=["adds", "fresh", "passes_gradient", "free_backward"])
+def add(a: Arguments, shapes: Shapes) -> Rule | None:
+    found, plain = elementwise(a, shapes), len(operands_of(a)) == 2 and a.alpha == 1
+    return replace(found, in_place=Tensor.add_) if found and plain else found
+
+
+@rule(aten.relu)
+def relu(a: Arguments, shapes: Shapes) -> Rule | None:
+    found = elementwise(a, shapes)
+    return found and replace(found, in_place=Tensor.relu_, masked=lambda _, a: torch.where(a.self <= 0, 0, a.self))
 
 
 @rule(operators.dropout)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from layerwise.graph import operators
 from layerwise.graph.factors import Arguments, Dims, Operand, Rule, Shard, Span, TwoPass, rule
+from layerwise.graph.ir import Layer
 from layerwise.graph.kernels.strides import unambiguous
 from layerwise.graph.rules.common import SPATIAL, Shapes, aten, call_with, each, named, present, wide
 
@@ -44,13 +45,19 @@ def with_running_statistics(a: Arguments, dims: Dims) -> Mapping[Operand, Dims]:
     return present((a.input, dims), *per_channel)
 
 
+def running_statistics(layer: Layer) -> list[Operand]:
+    """Those that a layer only updates, by its `momentum`. They are found by argument, since some have no rule."""
+    found = (layer.arguments.get(name) for name in ("running_mean", "running_var"))
+    return [operand for operand in found if operand is not None and len(layer.results) > 1]
+
+
 def with_plain_strides(shard: Shard, a: Arguments) -> Any:
     """The CPU's backward ignores the strides of the vectors, and silently gives wrong gradients."""
     vectors = {name: t.contiguous() for name, t in vars(a).items() if isinstance(t, Tensor) and t.ndim == 1}
     return call_with(shard, a, **vectors, input=unambiguous(a.input))
 
 
-@rule(operators.batch_norm)
+@rule(operators.batch_norm, traits=["batch_norm", "long_sums", "fresh"])
 def batch_norm(a: Arguments, shapes: Shapes) -> Rule:
     def measure(_: Shard, a: Arguments) -> Tensor:
         return moments(a.input, [0, *range(2, a.input.ndim)])
@@ -76,7 +83,7 @@ def batch_norm(a: Arguments, shapes: Shapes) -> Rule:
     return Rule(with_running_statistics(a, dims), results, with_plain_strides, two_pass=two_pass, replay=replay)
 
 
-@rule(aten.batch_norm.default)
+@rule(aten.batch_norm.default, traits=["batch_norm", "long_sums", "fresh"])
 def batch_norm_in_eval_mode(a: Arguments, shapes: Shapes) -> Rule:
     dims = channel_dims(a.input.ndim)
     return Rule(with_running_statistics(a, dims), [dims], with_plain_strides)
@@ -139,12 +146,12 @@ def within_groups(a: Arguments, groups: int) -> Rule:
     return Rule(operands, [dims], local, sizes={"channel": groups}, two_pass=two_pass)
 
 
-@rule(aten.group_norm.default)
+@rule(aten.group_norm.default, traits=["long_sums"])
 def group_norm(a: Arguments, shapes: Shapes) -> Rule:
     return within_groups(a, a.num_groups)
 
 
-@rule(aten.instance_norm.default)
+@rule(aten.instance_norm.default, traits=["long_sums"])
 def instance_norm(a: Arguments, shapes: Shapes) -> Rule:
     if not a.use_input_stats:
         return batch_norm_in_eval_mode(a, shapes)

@@ -29,7 +29,7 @@ def pool(a: Arguments, count: int) -> Rule:
     fewest = kernel if count == 3 and not is_max else [1] * count  # avg_pool3d refuses less than a kernel
     legal = holds_at_least({s.factor: (s, n, k) for s, n, k in zip(spans, a.self.shape[-count:], fewest, strict=True)})
     lead = image_dims(a.self.ndim, count)
-    return Rule({a.self: [*lead, *spans]}, [[*lead, *SPATIAL[count]]], local, legal=legal)
+    return Rule({a.self: [*lead, *spans]}, [[*lead, *SPATIAL[count]]], local, legal=legal, window=math.prod(kernel))
 
 
 def adaptive_average(a: Arguments, shape: tuple[int, ...], count: int) -> Rule:
@@ -54,14 +54,17 @@ def by_channel(a: Arguments, shapes: Shapes, count: int) -> Rule:
     """For the operators that give or take positions in the whole image."""
     dims = [*image_dims(a.self.ndim, count), *[None] * count]
     unpools = hasattr(a, "indices")
-    return Rule({a.self: dims} | ({a.indices: dims} if unpools else {}), [dims] * len(shapes), dense=unpools)
+    operands = {a.self: dims} | ({a.indices: dims} if unpools else {})
+    window = math.prod(per_dim(getattr(a, "kernel_size", 0), count))
+    return Rule(operands, [dims] * len(shapes), dense=unpools, window=window)
 
 
 def register(count: int) -> None:
     def operators(*names: str) -> list[object]:
         return [getattr(aten, name.format(count)).default for name in names if hasattr(aten, name.format(count))]
 
-    rule(*operators("max_pool{}d", "avg_pool{}d"))(lambda a, _: pool(a, count))
+    rule(*operators("max_pool{}d"), traits=["max_pool"])(lambda a, _: pool(a, count))
+    rule(*operators("avg_pool{}d"), traits=["avg_pool"])(lambda a, _: pool(a, count))
     rule(*operators("adaptive_avg_pool{}d"))(lambda a, shapes: adaptive_average(a, shapes[0], count))
     indexed = operators("max_pool{}d_with_indices", "adaptive_max_pool{}d", "max_unpool{}d")
     rule(*indexed)(lambda a, shapes: by_channel(a, shapes, count))

@@ -12,7 +12,7 @@ from layerwise.graph.factors import Arguments, Dims, Operand, Rule, Shard, Span,
 from layerwise.graph.rules.common import Shapes, aten, call_with, dim_set, each, each_but
 
 
-@rule(aten.reshape.default)
+@rule(aten.reshape.default, traits=["passes_gradient"])
 def reshape(a: Arguments, shapes: Shapes) -> Rule:
     """Where a dim of each side starts at the same stride in the flat order, their common divisor is a factor."""
 
@@ -39,7 +39,8 @@ def reshape(a: Arguments, shapes: Shapes) -> Rule:
     return Rule({a.self: source}, [result], local, cheap=True, sizes=sizes)
 
 
-@rule(aten.cat.default, aten.concat.default, aten.concatenate.default)
+@rule(aten.cat.default, traits=["joins", "passes_gradient", "free_backward"])
+@rule(aten.concat.default, aten.concatenate.default)
 def cat(a: Arguments, shapes: Shapes) -> Rule:
     dims = each(len(shapes[0]))
     along = a.dim % len(dims)
@@ -62,12 +63,13 @@ def permuted(operand: Operand, order: Sequence[int]) -> Rule:
     return Rule({operand: dims}, [[dims[dim] for dim in order]], cheap=True)
 
 
-@rule(aten.permute.default)
+@rule(aten.permute.default, traits=["passes_gradient"])
 def permute(a: Arguments, shapes: Shapes) -> Rule:
     return permuted(a.self, a.dims)
 
 
-@rule(aten.transpose.int, aten.swapaxes.default, aten.swapdims.default, aten.mT.default)
+@rule(aten.transpose.int, traits=["passes_gradient"])
+@rule(aten.swapaxes.default, aten.swapdims.default, aten.mT.default)
 def transpose(a: Arguments, shapes: Shapes) -> Rule:
     order = list(range(a.self.ndim))
     if order:
@@ -76,7 +78,8 @@ def transpose(a: Arguments, shapes: Shapes) -> Rule:
     return permuted(a.self, order)
 
 
-@rule(aten.t.default, aten.numpy_T.default)
+@rule(aten.t.default, traits=["passes_gradient"])
+@rule(aten.numpy_T.default)
 def reverse_dims(a: Arguments, shapes: Shapes) -> Rule:
     return permuted(a.self, range(a.self.ndim)[::-1])
 
@@ -192,7 +195,13 @@ def channel_shuffle(a: Arguments, shapes: Shapes) -> Rule:
     return Rule({a.self: dims}, [dims])
 
 
-@rule(aten.view_as_complex.default, aten.view_as_real.default, aten.real.default, aten.imag.default)
+@rule(aten.view.dtype, aten.view_copy.dtype, aten.view_as_complex_copy.default, traits=["reinterprets"])
+def other_dtype(a: Arguments, shapes: Shapes) -> None:
+    """These stay whole."""
+
+
+@rule(aten.view_as_complex.default, traits=["reinterprets"])
+@rule(aten.view_as_real.default, aten.real.default, aten.imag.default)
 def complex_parts(a: Arguments, shapes: Shapes) -> Rule:
     dims = [*each(min(a.self.ndim, len(shapes[0]))), None]
     return Rule({a.self: dims[: a.self.ndim]}, [dims[: len(shapes[0])]])

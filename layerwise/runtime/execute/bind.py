@@ -11,6 +11,7 @@ from torch import Tensor
 
 from layerwise import _torch
 from layerwise.graph.ir import empty
+from layerwise.graph.local import Function
 from layerwise.program import tasks
 from layerwise.program.reuse import overwriters
 from layerwise.program.tasks import Program, Task
@@ -79,7 +80,8 @@ class Binder:
             needs = task.placed.layer.autograd
             replay = isinstance(task, tasks.Replay)
             function = task.placed.function(self.rank, self.device, self.program.graph.compact, replay)
-            function = functools.partial(overwrite, function) if task in self._overwriters else function
+            if task in self._overwriters and (in_place := task.placed.layer.rule.in_place):
+                function = functools.partial(overwrite, function, in_place)
             return (
                 function if replay or not needs.outputs else functools.partial(layer_autograd.forward, function, needs)
             )
@@ -131,13 +133,13 @@ def copy(destination: Tensor, source: Tensor) -> None:
     destination.copy_(source, non_blocking=True)
 
 
-def overwrite(function: Callable[[Sequence[Tensor]], list[Tensor]], tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A ReLU or a sum, in place. What is traced for the compiler stays functional."""
+def overwrite(function: Function, in_place: Callable[..., Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
+    """What is traced for the compiler stays functional."""
     first, *others = tensors
     if isinstance(first, _torch.FakeTensor):
         return function(tensors)
     first = first if first.requires_grad else first.detach()  # a frozen layer's may be a view, made under `no_grad`
-    return [first.add_(others[0]) if others else first.relu_()]
+    return [in_place(first, *others)]
 
 
 def convert(task: tasks.Convert, values: list[Tensor]) -> list[Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from layerwise import _torch
 from layerwise.errors import LayerwiseError
 from layerwise.graph.ir import Graph, SecondUpdate, Value
+from layerwise.graph.rules.normalisation import running_statistics
 
 
 class CallStart:
@@ -46,8 +47,7 @@ def buffers_to_keep(graph: Graph) -> list[Value]:
     behind = set(graph.outputs)
     for layer in reversed(graph.layers):
         if not behind.isdisjoint(layer.results):
-            statistics = (layer.arguments.get(name) for name in ("running_mean", "running_var"))
-            unread = {operand.index for operand in statistics if operand is not None and len(layer.results) > 1}
+            unread = {operand.index for operand in running_statistics(layer)}
             behind.update(value for index, value in enumerate(layer.operands) if index not in unread)
     behind.update(update.buffer for update in graph.second_updates)
     return [buffer for buffer, _ in graph.updates if buffer in behind]

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention, and recurrent layers."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from layerwise.graph.factors import Arguments, Dims, Operand, Rule, Shard, Span,
 from layerwise.graph.rules.common import Shapes, aten, call_with, each
 
 
-@rule(aten.scaled_dot_product_attention.default)
+@rule(aten.scaled_dot_product_attention.default, traits=["attention"])
 def attention(a: Arguments, shapes: Shapes) -> Rule:
     """`head` runs over the groups of queries that share keys, and `sequence` over the queries only."""
 
@@ -50,3 +50,29 @@ def attention(a: Arguments, shapes: Shapes) -> Rule:
         private_bytes=4 * row_count,  # a fused kernel saves each row's log-sum-exp, and no scores
         positional=frozenset(["sequence"] if a.is_causal else []),
     )
+
+
+def states(a: Arguments) -> list[Operand]:
+    return a.hx if isinstance(a.hx, list) else [a.hx]
+
+
+@rule(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input, traits=["recurrent"])
+def recurrent(a: Arguments, shapes: Shapes) -> Rule:
+    """Each step needs the whole of the last, so only samples split."""
+
+    def local(shard: Shard, a: Arguments) -> Any:
+        """cuDNN and MIOpen make the input contiguous themselves, but refuse a state that is not."""
+        hx = [state.contiguous() for state in a.hx] if isinstance(a.hx, list) else a.hx.contiguous()
+        return call_with(shard, a, hx=hx)
+
+    steps: Dims = ["sample", None, None] if a.batch_first else [None, "sample", None]
+    state: Dims = [None, "sample", None]
+    flops = 2 * math.prod(a.input.shape[:2]) * sum(math.prod(p.shape) for p in a.params if p.ndim == 2)
+    return Rule({a.input: steps} | dict.fromkeys(states(a), state), [steps, *[state] * (len(shapes) - 1)], local, flops)
+
+
+@rule(aten.lstm_cell.default, aten.gru_cell.default, aten.rnn_tanh_cell.default, aten.rnn_relu_cell.default)
+def cell(a: Arguments, shapes: Shapes) -> Rule:
+    dims = ["sample", None]
+    flops = 2 * a.input.shape[0] * (math.prod(a.w_ih.shape) + math.prod(a.w_hh.shape))
+    return Rule(dict.fromkeys([a.input, *states(a)], dims), [dims] * len(shapes), flops=flops)
