@@ -18,7 +18,7 @@ from layerwise.graph.local import Placed
 from layerwise.mesh import Mesh
 from layerwise.runtime.execute.executor import fold_constants
 
-PACKAGE = Path(_torch.__file__).parent
+PACKAGE = Path(_torch.__file__).parents[1]
 LARGE = 10**6  # elements: such a sample runs only as given
 UNSET = ("empty", "new_empty")  # the names of operators whose results hold whatever was in memory
 

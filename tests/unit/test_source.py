@@ -5,6 +5,9 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+import torch
+from torch.distributed.tensor import DTensor
+
 import layerwise
 
 PACKAGE = Path(layerwise.__file__).parent
@@ -58,3 +61,23 @@ def test_only_the_rules_tell_operators_apart():
         ("graph/analysis.py", "counts[layer.op_name]"),  # numbers the layers' names
         ("graph/capture/tracer.py", "call.op is operators.cast"),  # before there is a layer
     }
+
+
+def private_torch_names(tree):
+    """Those that ruff's SLF001 does not see: imported, inherited or in a string."""
+    samples = torch.nn.LSTM(1, 1), torch.ones(1), DTensor, torch.ops.aten.add.Tensor
+    insides = {name for sample in samples for name in dir(sample) if re.match("_[a-z]", name)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            paths = (f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names)
+            yield from (path for path in paths if re.match(r"torch(\.\w+)*\._", path))
+        elif isinstance(node, ast.Constant) and node.value in insides:
+            yield node.value
+        elif isinstance(node, ast.ClassDef) and re.search("Tensor|Module", " ".join(map(ast.unparse, node.bases))):
+            yield from insides.intersection(each.attr for each in ast.walk(node) if isinstance(each, ast.Attribute))
+
+
+def test_private_torch_names_stand_in_one_package():
+    found = {(path, name) for path, tree in TREES.items() for name in private_torch_names(tree)}
+    assert {("_torch/__init__.py", "torch.utils._pytree"), ("_torch/modules.py", "_buffers")} <= found
+    assert {(path, name) for path, name in found if not path.startswith("_torch/")} == set()

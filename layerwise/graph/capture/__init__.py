@@ -184,7 +184,7 @@ def listening(model: nn.Module, tracer: Tracer, watch: Watch) -> Iterator[None]:
         tracer.modules.pop()
 
     def apply_function(stock: Callable[[], Any], function: type, *args: Any, **kwargs: Any) -> Any:
-        if (function.__module__, function.__name__) == ("torch.utils.checkpoint", "_NoopSaveInputs"):
+        if _torch.marks_checkpoint(function):
             # torch 2.11's `checkpoint` installs the hooks that mark its layers only if this has a `grad_fn`.
             return SimpleNamespace(grad_fn=object() if torch.is_grad_enabled() else None)
         if function is not torch.utils.checkpoint.CheckpointFunction:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from layerwise._torch import pytree
+from layerwise._torch import EXTRA_STATE, STATE_VERSIONS, pytree
 from layerwise.errors import LayerwiseError
 from layerwise.files import File, user_path
 from layerwise.runtime.checkpoint.archive import Archive, HeldShard, pack, write
@@ -51,7 +51,7 @@ def save(folder: File, model: Models, optimizer: Optimizers = None, *, extra: ob
     states = [module.state_dict(keep_vars=True) for module in models.values()]  # all alive, so no id is used twice
     for place, state in enumerate(states):
         label = _label("model", place)
-        objects |= {label: {}, _label("versions", place): vars(state).get("_metadata")}
+        objects |= {label: {}, _label("versions", place): vars(state).get(STATE_VERSIONS)}
         for name, value in state.items():
             if not _is_stored(name, value):
                 objects[label][name] = value
@@ -113,7 +113,7 @@ def _label(kind: str, place: int) -> str:
 
 def _is_stored(name: str, value: object) -> bool:
     """Whether an entry of a state dict has a fixed shape. What `get_extra_state` returns need not."""
-    return isinstance(value, Tensor) and name.rpartition(".")[2] != "_extra_state"
+    return isinstance(value, Tensor) and name.rpartition(".")[2] != EXTRA_STATE
 
 
 def _part(tensor: Tensor) -> HeldShard:
@@ -244,7 +244,7 @@ def _staged_model(
             if id(value) not in staged:
                 staged[id(value)] = _stage(value, f"{label}.{name}", archive, parts)
             weights[name] = staged[id(value)]
-    vars(weights)["_metadata"] = objects[_label("versions", place)]
+    vars(weights)[STATE_VERSIONS] = objects[_label("versions", place)]
     return weights
 
 

@@ -60,12 +60,12 @@ class View:
             return False
         # Slices that interleave, as the inputs of a concatenation do, differ within some stride.
         for period in set(self.strides) & set(other.strides) if self.dtype == other.dtype else ():
-            own = self._within(period) if period > 1 else None
-            if own and (theirs := other._within(period)) and (own[1] <= theirs[0] or theirs[1] <= own[0]):
+            own = self.within(period) if period > 1 else None
+            if own and (theirs := other.within(period)) and (own[1] <= theirs[0] or theirs[1] <= own[0]):
                 return False
         return True
 
-    def _within(self, period: int) -> tuple[int, int] | None:
+    def within(self, period: int) -> tuple[int, int] | None:
         """The range of its offsets modulo `period`, unless they wrap."""
         start = self.offset % period
         stop = (
@@ -180,7 +180,7 @@ class TapeRecorder(_torch.TorchDispatchMode, Lanes):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if self._inside or func.is_view or torch.Tag.inplace_view in func.tags or func is aten._unsafe_view.default:
+        if self._inside or func.is_view or torch.Tag.inplace_view in func.tags or func is _torch.UNSAFE_VIEW:
             return func(*args, **kwargs)
         if func.overloadpacket in ALLOCATORS:
             result = func(*args, **kwargs)

@@ -21,7 +21,7 @@ from layerwise.runtime.ranks.lanes import Lanes
 
 aten = torch.ops.aten
 IDENTITIES = (aten.detach.default, aten.alias.default)
-RESHAPES = (aten.view.default, aten._unsafe_view.default)
+RESHAPES = (aten.view.default, _torch.UNSAFE_VIEW)
 
 
 @dataclass(eq=False)
@@ -95,7 +95,7 @@ class RegionRecorder(_torch.TorchDispatchMode):
             kwargs = {"dtype": result.dtype, "device": result.device}
         if tensors or _torch.schema(func).is_mutable:
             self.emit(func, args, kwargs or {}, result)
-            is_view = func.is_view or func is aten._unsafe_view.default
+            is_view = func.is_view or func is _torch.UNSAFE_VIEW
             self.region.computes |= not is_view
             for tensor in tensors:
                 self.alive.append(tensor)

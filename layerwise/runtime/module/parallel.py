@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from layerwise import _torch
+from layerwise._torch import DDP_IGNORES
 from layerwise.errors import LayerwiseError
 from layerwise.plan import Plan
 from layerwise.runtime.module.router import Router, Setup
@@ -24,7 +25,7 @@ WRAPPED_AGAIN = (
 )
 # Other wrappers give themselves away by asking for these, before they have changed anything.
 ASKED_BY = {
-    "_ddp_params_and_buffers_to_ignore": WRAPPED_AGAIN.format("DistributedDataParallel"),
+    DDP_IGNORES: WRAPPED_AGAIN.format("DistributedDataParallel"),
     "accepts_loss_kwargs": (
         "transformers' Trainer cannot train a parallel model: it would scale the loss for another model, wrap it in "
         "DDP and save weights that do not load. Give the Trainer the plain model, or train in a loop of your own."

@@ -16,14 +16,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from layerwise._torch import OpOverload, in_backward, pytree
+from layerwise._torch import OpOverload, in_backward, local_tensor, mark_parameter, overload_name, pytree, schema
 from layerwise.errors import LayerwiseError
 from layerwise.graph.capture import rewrites
 from layerwise.graph.operators import bind, tensors_in
 from layerwise.runtime.split.history import history_of
 from layerwise.runtime.split.reductions import complete
 from layerwise.runtime.split.shards import Sharding, dense_strides, from_rank_0
-from layerwise.runtime.split.tensor import SplitTensor, local, whole, wrap, wrap_shard
+from layerwise.runtime.split.tensor import SplitTensor, local, rewrap, whole, wrap, wrap_shard
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -85,7 +85,7 @@ def _handler(op: OpOverload) -> Handler:
 
 def _has_pointwise_twin(op: OpOverload) -> bool:
     """Some in-place operators lack the tag that their out-of-place form has."""
-    twin = getattr(getattr(torch.ops.aten, _name(op), None), op._overloadname, None)
+    twin = getattr(getattr(torch.ops.aten, _name(op), None), overload_name(op), None)
     return op.namespace == "aten" and twin is not None and torch.Tag.pointwise in twin.tags
 
 
@@ -98,7 +98,7 @@ def _alias(op: OpOverload, args: Args, kwargs: Kwargs) -> Tensor:
     if torch.is_inference_mode_enabled() and not source.is_inference():  # a view is of its base's kind
         with torch.inference_mode(False):
             return _alias(op, args, kwargs)
-    alias = wrap(source._local_tensor, source.sharding, source._spec)
+    alias = rewrap(source)
     if source.view_of:
         alias.view_of = source.view_of
     return alias
@@ -115,7 +115,7 @@ def _view(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
     def make(shaped: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
         if (shaped.shape, shaped.stride(), shaped.dtype) == (base.shape, base.stride(), base.dtype):
-            return wrap(base._local_tensor, base.sharding, base._spec)
+            return rewrap(base)
         sharding = Sharding(ranks, shaped.shape, (None,) * len(ranks.mesh.sizes))
         nothing = torch.empty((), dtype=shaped.dtype, device=base.device).expand(shaped.shape)
         result = wrap(nothing, sharding, sharding.exact_spec(shaped.dtype, shaped.stride()))
@@ -136,26 +136,26 @@ def _view(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 def _as_it_is(tensor: SplitTensor) -> SplitTensor:
     """An alias that keeps this shard if the tensor's `data` is assigned another."""
-    alias = wrap(tensor._local_tensor, tensor.sharding, tensor._spec)
-    alias._is_param = isinstance(tensor, nn.Parameter)
+    alias = rewrap(tensor)
+    mark_parameter(alias, isinstance(tensor, nn.Parameter))
     return alias
 
 
 def _new(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     source, shape, *rest = args
     if source.view_of or tuple(shape) != source.shape:
-        return op(source._local_tensor, shape, *rest, **kwargs)
+        return op(local_tensor(source), shape, *rest, **kwargs)
     shape = source.sharding.local_shape
     if _name(op) == "new_empty_strided":
-        shard = op(source._local_tensor, shape, dense_strides(shape, rest[0]), **kwargs)
+        shard = op(local_tensor(source), shape, dense_strides(shape, rest[0]), **kwargs)
         return wrap(shard, source.sharding, source.sharding.spec(shard.dtype, tuple(rest[0])))
-    return wrap_shard(source, op(source._local_tensor, shape, *rest, **kwargs))
+    return wrap_shard(source, op(local_tensor(source), shape, *rest, **kwargs))
 
 
 def _elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     tensors = tensors_in((*args, *kwargs.values()))
-    lead = kwargs.get("out", args[0]) if op._schema.is_mutable else next(t for t in tensors if type(t) is SplitTensor)
-    if type(lead) is not SplitTensor or lead.view_of or len(op._schema.returns) != 1:
+    lead = kwargs.get("out", args[0]) if schema(op).is_mutable else next(t for t in tensors if type(t) is SplitTensor)
+    if type(lead) is not SplitTensor or lead.view_of or len(schema(op).returns) != 1:
         return _on_whole(op, args, kwargs)
     sharding = lead.sharding
     others = [tensor for tensor in tensors if not _lines_up(tensor, sharding)]
@@ -164,10 +164,10 @@ def _elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, int | float | complex)]
     in_a_loss = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
     may_differ = (in_a_loss and numbers) or (others and (in_a_loss or in_backward() or any(t.ndim for t in others)))
-    if may_differ and not op._schema.is_mutable:
+    if may_differ and not schema(op).is_mutable:
         if not _equal_on_all_ranks(op, others, numbers, sharding):
             return _on_whole(op, args, kwargs)
-    elif op._schema.is_mutable or others or (numbers and _name(op) not in _COPIES):
+    elif schema(op).is_mutable or others or (numbers and _name(op) not in _COPIES):
         plain = [tensor for tensor in others if type(tensor) is not SplitTensor]
         history_of(sharding.ranks).record(_name(op), sharding.number, (*numbers, *plain))
 
@@ -177,7 +177,7 @@ def _elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return local(value) if not others or _lines_up(value, sharding) else sharding.take(whole(value))
 
     result = op(*map(shard, args), **{key: shard(value) for key, value in kwargs.items()})
-    if op._schema.is_mutable:
+    if schema(op).is_mutable:
         return lead
     if not isinstance(result, Tensor):  # `equal` carries the tag
         return _on_whole(op, args, kwargs)
@@ -224,7 +224,7 @@ def _foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
                 if type(tensor) is SplitTensor:
                     if tensor.view_of or tensor.sharding.key != key:
                         return _on_whole(op, args, kwargs)
-                    tensor = tensor._local_tensor
+                    tensor = local_tensor(tensor)
                 elif key and tensor.ndim:
                     if tensor.shape != lead.shape or (fused and position):  # a kernel may write to it
                         return _on_whole(op, args, kwargs)
@@ -252,13 +252,13 @@ def _reducible(tensor: Tensor) -> bool:
 
 def _reduce(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     source, name = args[0], _name(op)
-    given = {argument.name: value for argument, value in zip(op._schema.arguments, args, strict=False)} | kwargs
+    given = {argument.name: value for argument, value in zip(schema(op).arguments, args, strict=False)} | kwargs
     dims = given.get("dim")
     over_all = not dims if not isinstance(dims, int) else False
     over_all |= isinstance(dims, list | tuple) and len(dims) == source.ndim
-    if not over_all or not _reducible(source) or op._schema.is_mutable:
+    if not over_all or not _reducible(source) or schema(op).is_mutable:
         return _on_whole(op, args, kwargs)
-    shard = source._local_tensor
+    shard = local_tensor(source)
     widen = name in ("linalg_vector_norm", "mean", "sum") and shard.dtype in (torch.float16, torch.bfloat16)
     widen &= given.get("dtype") is None  # round once, as the whole reduction does
     partial = op(shard, *args[1:], **(kwargs | {"dtype": torch.float32} if widen else kwargs))
@@ -271,7 +271,7 @@ def _reduce(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 def _foreach_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     tensors, *rest = args
     split = [index for index, tensor in enumerate(tensors) if type(tensor) is SplitTensor]
-    if op._schema.is_mutable or len({t.dtype for t in tensors}) > 1 or not all(_reducible(tensors[i]) for i in split):
+    if schema(op).is_mutable or len({t.dtype for t in tensors}) > 1 or not all(_reducible(tensors[i]) for i in split):
         return _on_whole(op, args, kwargs)
     norms = list(op([local(tensor) for tensor in tensors], *rest, **kwargs))
     order = rest[0] if rest else kwargs.get("ord", 2)
@@ -303,7 +303,7 @@ def _on_whole(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     originals: dict[int, Tensor] = {}
 
     def gather(tensor: SplitTensor) -> Tensor:
-        key = id(_base(tensor)._local_tensor)
+        key = id(local_tensor(_base(tensor)))
         if key not in wholes:
             wholes[key] = whole(_base(tensor))
         return tensor.view_of[1](wholes[key]) if tensor.view_of else wholes[key]
@@ -326,7 +326,7 @@ def _on_whole(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     for base in written:
         history_of(base.sharding.ranks).record(_name(op), base.sharding.number, [gather(base)])
         if base.sharding.is_cut:
-            base._local_tensor.copy_(base.sharding.take(gather(base)))
+            local_tensor(base).copy_(base.sharding.take(gather(base)))
     return pytree.tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result) if written else result
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from layerwise import _torch
-from layerwise._torch import DTensorSpec, OpOverload, allow_foreach
+from layerwise._torch import DTensorSpec, OpOverload, allow_foreach, local_tensor, spec_of
 from layerwise.errors import LayerwiseError
 from layerwise.runtime.split import assignment, history
 from layerwise.runtime.split.shards import Sharding, dense_strides
@@ -29,7 +29,7 @@ class SplitTensor(DTensor):
         return SplitTensor.run_operator(func, args, kwargs or {})
 
     def __repr__(self) -> str:  # type: ignore[override]
-        held = "a view" if self.view_of else f"dims={self.sharding.dims}, shard={self._local_tensor}"
+        held = "a view" if self.view_of else f"dims={self.sharding.dims}, shard={local_tensor(self)}"
         return f"SplitTensor(shape={tuple(self.shape)}, {held})"
 
     def __format__(self, format_spec: str) -> str:
@@ -58,7 +58,7 @@ class SplitTensor(DTensor):
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
         """`nn.Parameter` calls this, so every parameter gets the hook, also after `deepcopy` or `Module.to`."""
-        if self.is_leaf and not self._backward_hooks and self.is_floating_point() and not self.is_inference():
+        if self.is_leaf and not _torch.has_plain_hook(self) and self.is_floating_point() and not self.is_inference():
             Tensor.requires_grad_(self, True)
             self.register_hook(GradientSplitter(self))  # type: ignore[no-untyped-call]
         return Tensor.requires_grad_(self, mode)
@@ -79,14 +79,14 @@ class SplitTensor(DTensor):
             self.data.copy_(value)
         elif type(value) is SplitTensor and not value.view_of and value.sharding.key == sharding.key:
             history.history_of(sharding.ranks).record("data", sharding.number, ())
-            self._local_tensor = local(wrap_shard(self, value._local_tensor))
+            _torch.set_local_tensor(self, local(wrap_shard(self, local(value))))
         else:
             with torch.inference_mode(False):
-                self._local_tensor = torch.empty_like(self._local_tensor).copy_(sharding.take(whole(value)))
+                _torch.set_local_tensor(self, torch.empty_like(local(self)).copy_(sharding.take(whole(value))))
             is_plain = type(value) is not SplitTensor
             history.history_of(sharding.ranks).record("data", sharding.number, [value] * is_plain)
             if is_plain:
-                assignment.pair(self._local_tensor, sharding, value)
+                assignment.pair(local_tensor(self), sharding, value)
 
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         return _Gather.apply(self)  # type: ignore[no-any-return]
@@ -112,31 +112,36 @@ def wrap(shard: Tensor, sharding: Sharding, spec: DTensorSpec) -> SplitTensor:
     return tensor
 
 
+def rewrap(tensor: SplitTensor) -> SplitTensor:
+    """Another wrapper of the same shard."""
+    return wrap(local_tensor(tensor), tensor.sharding, spec_of(tensor))
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard, outside autograd and without a copy. A plain tensor is returned as it is."""
-    return tensor._local_tensor if type(tensor) is SplitTensor else tensor
+    return local_tensor(tensor) if type(tensor) is SplitTensor else tensor
 
 
 def wrap_like(parameter: Tensor, shard: Tensor) -> Tensor:
     """`shard` as a gradient of `parameter`. It is copied only if its dtype or strides are not the shard's."""
     if type(parameter) is not SplitTensor:
         return shard
-    stored = parameter._local_tensor
+    stored = local_tensor(parameter)
     if shard.shape != stored.shape:
         raise ValueError(f"a shard of shape {tuple(shard.shape)} was given for one of {tuple(stored.shape)}")
     if shard.stride() != stored.stride() or shard.dtype != stored.dtype:
         shard = torch.empty_like(stored).copy_(shard)  # fused optimizers walk both in memory order
-    return wrap(shard, parameter.sharding, parameter._spec)
+    return wrap(shard, parameter.sharding, spec_of(parameter))
 
 
 def wrap_shard(like: Tensor, shard: Tensor) -> Tensor:
     """`shard`, of any dtype and on any device, as a tensor that is cut and ordered in memory as `like` is."""
     if type(like) is not SplitTensor:
         return shard
-    stored = like._local_tensor
+    stored = local_tensor(like)
     if shard.stride() != stored.stride():
         shard = shard.new_empty_strided(stored.shape, stored.stride()).copy_(shard)
-    spec = like._spec if shard.dtype == stored.dtype else like.sharding.spec(shard.dtype, like.stride())
+    spec = spec_of(like) if shard.dtype == stored.dtype else like.sharding.spec(shard.dtype, like.stride())
     return wrap(shard, like.sharding, spec)
 
 
@@ -149,9 +154,9 @@ def whole(tensor: Tensor) -> Tensor:
         return view(whole(base))
     sharding = tensor.sharding
     if not sharding.is_cut:
-        return tensor._local_tensor
+        return local_tensor(tensor)
     history.agree(sharding.ranks, f"a read of a split tensor of shape {tuple(tensor.shape)}")
-    gathered = sharding.gather(tensor._local_tensor)
+    gathered = sharding.gather(local_tensor(tensor))
     return (
         gathered
         if tensor.is_contiguous()
@@ -191,7 +196,7 @@ class GradientSplitter:
         if type(gradient) is SplitTensor and not gradient.view_of and gradient.sharding.key == sharding.key:
             return None
         if type(gradient) is DTensor:  # from `to_local`
-            shard = gradient._local_tensor
+            shard = local_tensor(gradient)
         else:
             world = sharding.ranks.world
             mean = (whole(gradient).detach().to_dense() / world.size).contiguous()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from layerwise._torch import relist_weights, tensor_tables
 from layerwise.errors import LayerwiseError
 from layerwise.runtime.ranks.agreement import name_ranks
 from layerwise.runtime.ranks.groups import Ranks
@@ -97,7 +98,8 @@ def _share_buffers(buffers: list[Tensor], ranks: Ranks) -> None:
 def _swap(module: nn.Module, olds: list[nn.Parameter], news: list[nn.Parameter]) -> None:
     replacements = {id(old): new for old, new in zip(olds, news, strict=True)}
     for part in module.modules():
-        for name, parameter in part._parameters.items():
-            part._parameters[name] = replacements.get(id(parameter), parameter)
-        if isinstance(part, nn.RNNBase):  # it keeps its own list of the parameters
-            part._flat_weights = [getattr(part, name, None) for name in part._flat_weights_names]
+        parameters, _ = tensor_tables(part)
+        for name, parameter in parameters.items():
+            parameters[name] = replacements.get(id(parameter), parameter)
+        if isinstance(part, nn.RNNBase):
+            relist_weights(part)

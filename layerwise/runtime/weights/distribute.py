@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layerwise._torch import ensure_subclass_dispatch, ignored_by_ddp, tensor_tables
+from layerwise._torch import copy_hooks, ensure_subclass_dispatch, ignored_by_ddp, relist_weights, tensor_tables
 from layerwise.errors import LayerwiseError
 from layerwise.runtime.optimizers import guard_optimizers, retire
 from layerwise.runtime.ranks.groups import Ranks
@@ -68,8 +68,8 @@ def distribute(
                 value = from_rank_0(old, ranks)
                 install(old, shardings[id(old)].take(value) if id(old) in shardings else value)
     for part in module.modules():
-        if isinstance(part, nn.RNNBase):  # it keeps its own list of the parameters
-            part._flat_weights = [getattr(part, name, None) for name in part._flat_weights_names]
+        if isinstance(part, nn.RNNBase):
+            relist_weights(part)
             if not split:
                 part.flatten_parameters()
     return mapping
@@ -120,9 +120,6 @@ def _replace(old: nn.Parameter, shard: Tensor, sharding: Sharding, split: bool) 
         ensure_subclass_dispatch(shard, run_operator)
     new = nn.Parameter(shard, old.requires_grad)
     vars(new).update(vars(old))  # marks such as `_no_weight_decay`
-    for hook in (old._backward_hooks or {}).values():
-        new.register_hook(hook)
-    for hook in (old._post_accumulate_grad_hooks or {}).values():
-        new.register_post_accumulate_grad_hook(hook)
+    copy_hooks(old, new)
     retire(old)
     return new

@@ -1,4 +1,4 @@
-"""Follows what a frame can read objects.through the real objects, and notes the places that outlive the call.
+"""Follows what a frame can read through the real objects, and notes the places that outlive the call.
 
 An object is *lasting* if it was found in the model, a module, a class or another lasting object. Any other was made
 by the call: it needs no guard, but it is looked into, since it may hold lasting ones.
@@ -164,7 +164,7 @@ class Reach:
         table = None if is_class else table_of(item)
         tables = [(base, vars(base)) for base in item.__mro__] if is_class else [(item, table)] * (table is not None)
         classes = [(base, vars(base)) for base in kind.__mro__]
-        registered = [table.get(key, ()) for key in ("_parameters", "_buffers", "_modules")] if table else []
+        registered = [table.get(key, ()) for key in _torch.MEMBERS] if table else []
         registered = registered if issubclass(kind, torch.nn.Module) else []
         if if_present and not any(name in each for each in (*(t for _, t in (*tables, *classes)), *registered)):
             return ABSENT

@@ -11,14 +11,12 @@ from layerwise import _torch
 from layerwise.errors import CaptureError
 from layerwise.graph.capture.guards.reach import Reach
 
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-TABLES = ("_parameters", "_buffers", "_modules", *HOOKS)
 FORM = operator.attrgetter("requires_grad", "dtype", "shape")
 
 
 def global_hooks() -> tuple[object, ...]:
     """Those on every module, except `FlopCounterMode`'s: it is there to see what really runs."""
-    hooks = (hook for name in HOOKS for hook in getattr(nn.modules.module, f"_global{name}").values())
+    hooks = _torch.global_hooks()
     return tuple(hook for hook in hooks if not isinstance(getattr(hook, "__self__", None), ModuleTracker))
 
 
@@ -26,7 +24,7 @@ def hooked(model: nn.Module) -> str | None:
     """Names a module that has a forward or backward hook."""
     if global_hooks():
         return "every module"
-    paths = (path for path, module in model.named_modules() if any(getattr(module, hooks) for hooks in HOOKS))
+    paths = (path for path, module in model.named_modules() if any(getattr(module, name) for name in _torch.HOOKS))
     return next((f"module '{path}'" if path else "the model" for path in paths), None)
 
 
@@ -66,7 +64,7 @@ def note_modules(model: nn.Module, reach: Reach) -> None:
             reach.measure(module, reach.name_of(module), functools.partial(scripted_state, module))
         for name in ("training", "forward"):
             reach.attribute(module, name)
-        for name in TABLES:
+        for name in (*_torch.MEMBERS, *_torch.HOOKS):
             if isinstance(table := reach.attribute(module, name), dict):
                 reach.items(table)
 

@@ -1,0 +1,127 @@
+"""Operators, their dispatch, and fake tensors."""
+
+import contextlib
+import functools
+import logging
+import operator
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils._device
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from layerwise._torch.modules import patched
+
+DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
+FOLDER = f"{torch.__path__[0]}{os.sep}"
+TensorBase = torch._C.TensorBase
+GROUPED_MM = torch.ops.aten._grouped_mm.default
+grouped_mm = torch._grouped_mm
+schema = operator.attrgetter("_schema")
+no_dispatch_modes = _disable_current_modes
+DeviceContext = torch.utils._device.DeviceContext
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
+no_function_modes = torch._C.DisableTorchFunction
+below_autograd = torch._C._AutoDispatchBelowAutograd
+scoped_library = torch.library._scoped_library
+wrapper_tensor = torch.Tensor._make_wrapper_subclass
+copy_all = torch._foreach_copy_
+norms = torch._foreach_norm
+add_to_all = torch._foreach_add_
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+overload_name = operator.attrgetter("_overloadname")
+
+
+def operator_of(function: Any) -> Any:
+    """The operator behind what `torch.library.custom_op` returns; anything else as it is."""
+    return getattr(function, "_opoverload", function)
+
+
+def is_operator(function: object) -> bool:
+    return isinstance(function, OpOverload | torch._ops.OpOverloadPacket)
+
+
+def fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def forget_fake_shapes() -> None:
+    """Fake tensors remember every operator's results by shape, without limit."""
+    FakeTensorMode.cache_clear()
+
+
+def overrides_operators(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass, other than a split or a fake tensor, that can change what operators do."""
+    ours = type(tensor) in (torch.Tensor, torch.nn.Parameter) or isinstance(tensor, DTensor | FakeTensor)
+    own = (vars(kind) for kind in type(tensor).__mro__ if kind not in torch.nn.Parameter.__mro__)
+    return not ours and any("__torch_function__" in names or "__torch_dispatch__" in names for names in own)
+
+
+@contextlib.contextmanager
+def above_autograd() -> Iterator[None]:
+    """Inside a dispatch mode: operators dispatch again as the caller's did, composites and autocast included."""
+    keys: Any = torch._C.DispatchKey
+    exclude = torch._C._SetExcludeDispatchKeyGuard
+    # The caller's own dispatch marks views as such, which may happen only once.
+    with (
+        torch.overrides.enable_reentrant_dispatch(),
+        exclude(keys.AutogradFunctionality, False),
+        exclude(keys.ADInplaceOrView, True),
+    ):
+        yield
+
+
+@functools.cache
+def autocasts_inside(op: OpOverload, device_type: str) -> bool:
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has("CompositeImplicitAutograd") and not has("AutocastCUDA" if device_type == "cuda" else "AutocastCPU")
+
+
+def autocast_operators(key: str) -> set[OpOverload]:
+    """Those with a rule of their own under "AutocastCPU" or "AutocastCUDA"."""
+    return set(map(torch._library.utils.lookup_op, torch._C._dispatch_get_registrations_for_dispatch_key(key)))
+
+
+def autocast_depth() -> int:
+    """How many `autocast` contexts are open, enabled or not."""
+    torch.autocast_increment_nesting()
+    return int(torch.autocast_decrement_nesting())
+
+
+def without_cpu_autocast() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU))
+
+
+@functools.cache
+def vmap_loops_over(op: Callable[..., Any]) -> bool:
+    """Whether it is an operator of torch's without a batching rule, over which `vmap` loops with a warning."""
+    if not isinstance(op, OpOverload) or op.namespace != "aten":
+        return False
+    keys = "FuncTorchBatched", "FuncTorchBatchedDecomposition"
+    return not any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+
+
+@contextlib.contextmanager
+def with_autograd(mode: FakeTensorMode) -> Iterator[None]:
+    """In the middle of a capture: nothing is traced, and autograd records again."""
+    keys: Any = torch._C.DispatchKey
+    with no_dispatch_modes(), mode, torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False):
+        yield
+
+
+@contextlib.contextmanager
+def quiet_fake_errors() -> Iterator[None]:
+    """Fake tensors log the traceback of an error that they also raise."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    with patched(logger, "disabled", True):
+        yield

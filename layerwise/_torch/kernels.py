@@ -1,0 +1,107 @@
+"""Kernels, and the compiler that generates them."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import (
+    FakeTensor,
+    FakeTensorMode,
+)
+
+from layerwise._torch.modules import patched
+
+
+def batch_norm(input: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, ...]:
+    """Training mode, with the best kernel for the device. Gives the output, the mean and 1/deviation."""
+    *tensors, momentum, eps = arguments
+    real = not isinstance(input, FakeTensor)  # the compiler knows that only the native operator changes its statistics
+    if real and input.is_cuda and input.dtype == torch.float32 and all(tensor is not None for tensor in tensors):
+        weight, bias, mean, variance = tensors
+        cudnn = torch.backends.cudnn.enabled
+        output, *statistics = torch._batch_norm_impl_index(
+            input, weight, bias, mean, variance, True, momentum, eps, cudnn
+        )[:3]
+    else:
+        output, *statistics = torch.ops.aten.native_batch_norm(input, *tensors, True, momentum, eps)
+    return output, *(tensor.detach() for tensor in statistics)
+
+
+def max_pool_with_places(input: torch.Tensor, *window: Any) -> Any:
+    """Inductor's own max-pooling, which also gives each maximum's place in its window as int8."""
+    from torch._inductor import inductor_prims  # slow to import
+
+    return inductor_prims._low_memory_max_pool_with_offsets(input, *window)
+
+
+def kernel_settings() -> tuple[object, ...]:
+    """The switches by which CUDA's libraries choose their kernels, which compiled code and CUDA graphs would freeze."""
+    precision = torch._C._get_fp32_precision_getter
+    return precision("cuda", "matmul"), precision("cuda", "conv"), torch._C._get_deterministic_algorithms()
+
+
+def cuda_sleep(cycles: int) -> None:
+    """Keeps the current stream busy."""
+    torch.cuda._sleep(cycles)
+
+
+def set_sync_debug_mode(mode: int) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that it is a prototype
+        torch.cuda.set_sync_debug_mode(mode)
+
+
+def compile_graph(module: torch.fx.GraphModule, examples: list[torch.Tensor], settings: dict[str, Any]) -> Any:
+    """Inductor on a graph of operators with fixed shapes. It needs no memory for the examples.
+
+    The result takes its tensors in a list, which it empties so that each is freed after its last use.
+    """
+    from torch._dynamo.utils import GmWrapper
+    from torch._inductor.compile_fx import compile_fx  # slow to import
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    with mode:
+        fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in examples]
+    with torch._guards.tracing(torch._guards.TracingContext(mode)), small_reads_ignored():
+        wrapped: Any = GmWrapper(module, list)  # compile_fx takes one, though its annotation does not say so
+        return compile_fx(wrapped, fakes, config_patches=settings, ignore_shape_env=True)
+
+
+def small_reads_ignored() -> contextlib.AbstractContextManager[None]:
+    """Inductor stores a value that is used twice if it reads over four tensors, however small they are.
+
+    BatchNorm's four vectors would so cost its backward a 32-bit copy of the gradient, and twice the traffic.
+    """
+    from torch._inductor import ir
+    from torch._inductor.virtualized import V
+
+    def num_reads(box: Any) -> int:
+        if isinstance(box.data, ir.Pointwise):
+            with contextlib.suppress(KeyError, TypeError):  # a size that is unknown
+                sizes = [int(V.graph.get_numel(name)) for name in box.data.get_read_names()]
+                return sum(64 * size >= int(box.data.get_numel()) for size in sizes)
+        return int(box.data.num_reads())
+
+    return patched(ir.StorageBox, "num_reads", num_reads)
+
+
+@contextlib.contextmanager
+def intercept_triton(launch: Callable[[str, Callable[..., Any], tuple[Any, ...], list[bool]], Any]) -> Iterator[None]:
+    """Inductor's kernels call `launch(name, run, arguments, written)` instead. `run` uses the current stream."""
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    original: Callable[..., Any] = CachingAutotuner.run
+
+    def intercepted(kernel: Any, *arguments: Any, stream: int, **keywords: Any) -> Any:
+        def run(*arguments: Any) -> None:
+            original(kernel, *arguments, stream=torch.cuda.current_stream().cuda_stream, **keywords)
+
+        names = [*kernel.triton_meta["signature"], *[""] * len(arguments)][: len(arguments)]
+        written = [not name.startswith("in_ptr") or name in kernel.mutated_arg_names for name in names]
+        return launch(kernel.inductor_meta.get("kernel_name", "triton"), run, arguments, written)
+
+    with patched(CachingAutotuner, "run", intercepted):
+        yield

@@ -1,0 +1,56 @@
+"""The insides of `nn.Module`, and patches that last for a `with`."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+MEMBERS = ("_parameters", "_buffers", "_modules")
+EXTRA_STATE = "_extra_state"  # ends the key of what `get_extra_state` returns
+STATE_VERSIONS = "_metadata"  # an attribute of a state dict
+
+
+def scripted_attributes(module: torch.jit.ScriptModule) -> list[str]:
+    inner: Any = getattr(module, "_actual_script_module", module)._c  # a traced module wraps one
+    found = torch._C._jit_debug_module_iterators(inner)["named_attributes"]  # type: ignore[attr-defined]
+    return [name for name, _ in found if name not in module._modules]
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    return module._parameters, module._buffers
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    before = vars(owner).get(name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if before is None else setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def recurrent_weights_followed(model: torch.nn.Module) -> Iterator[None]:
+    """Recurrent layers use the weights now in their tables, and do not move them into one buffer."""
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, torch.nn.RNNBase):
+                weights = [getattr(module, name, None) for name in module._flat_weights_names]
+                stack.callback(vars(module).update, _flat_weights=module._flat_weights)
+                vars(module)["_flat_weights"] = weights
+                for method in ("flatten_parameters", "_update_flat_weights"):
+                    stack.enter_context(patched(module, method, lambda: None))
+        yield
+
+
+def global_hooks() -> list[Any]:
+    """Those on every module."""
+    return [hook for name in HOOKS for hook in getattr(torch.nn.modules.module, f"_global{name}").values()]
+
+
+def relist_weights(module: torch.nn.RNNBase) -> None:
+    """A recurrent layer keeps its own list of its parameters."""
+    module._flat_weights = [getattr(module, name, None) for name in module._flat_weights_names]
