@@ -111,11 +111,10 @@ class Reach:
             self.places[id(owner), (None, name)] = Place(name, self.running(), get, put, True, first=get(), **kinds)
 
     def entry(self, owner: Any, table: Any, key: Any, label: Hashable) -> Any:
-        if type(table) is types.MappingProxyType:
-            get, put = partial(table.get, key, ABSENT), partial(objects.put_in_class, owner, key)
-            return self.note(owner, label, get, put)
-        get, put = partial(dict.get, table, key, ABSENT), partial(objects.put_in_dict, table, key)
-        return self.note(owner, label, get, put, entry=(table, key))
+        put = partial(objects.put_in_dict, table, key)
+        if type(table) is types.MappingProxyType:  # a class's, which only the class may write to
+            (table,), put = gc.get_referents(table), partial(objects.put_in_class, owner, key)
+        return self.note(owner, label, partial(dict.get, table, key, ABSENT), put, entry=(table, key))
 
     def variable(self, table: dict[str, Any], name: str) -> Any:
         self.keep(table, "")
@@ -214,7 +213,7 @@ class Reach:
             return WHOLE
         get = partial(objects.through, descriptor, item)
         value = get()
-        if name == "__dict__" and issubclass(type(item), type):
+        if issubclass(type(item), type) and (name == "__dict__" or not is_mutable(item)):
             return value
         if summary(value) != summary(get()):  # made anew each time, as an array's `T` is
             return WHOLE
