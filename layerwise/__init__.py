@@ -14,4 +14,4 @@ __all__ = [
     "gathered", "load", "parallelize", "rule", "save",
 ]  # fmt: skip
 
-_restarts.separate_attempts()
+_restarts.prepare()

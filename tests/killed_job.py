@@ -115,10 +115,10 @@ def run_agents(folder, kills):
 def run_with_kills(folder, kills):
     """Runs the job to its end, and compares the weights that each attempt began with to an unbroken run's."""
     command, log = [sys.executable, __file__, folder, str(kills)], folder / "log"
+    # The workers' import of layerwise happens before the forks, and must see what torchrun would set for it.
+    settings = {"GLOO_SOCKET_IFNAME": "lo", "TORCHELASTIC_MAX_RESTARTS": str(kills)}
     with log.open("w") as errors:
-        job = subprocess.Popen(
-            command, stderr=errors, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, start_new_session=True
-        )
+        job = subprocess.Popen(command, stderr=errors, env=os.environ | settings, start_new_session=True)
     try:
         job.wait(120 + 30 * kills)
     except BaseException:

@@ -2,14 +2,13 @@
 
 import sys
 from collections.abc import Mapping
-from functools import cache, wraps
 from typing import Any, Literal, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from layerwise._torch import patches
 from layerwise.errors import LayerwiseError
 from layerwise.runtime.split.tensor import SplitTensor, local, shard_of, whole, wrap_shard
 
@@ -33,13 +32,8 @@ def allow(optimizer_class: OptimizerClass) -> OptimizerClass:
     return optimizer_class
 
 
-@cache
-def guard_optimizers() -> None:
-    """From now on, an optimizer that nobody vouched for cannot step split parameters."""
-    register_optimizer_step_pre_hook(_check_step)
-
-
-def _check_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def check_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """An optimizer that nobody vouched for cannot step split parameters."""
     kinds = type(optimizer).__mro__
     from_timm = {kind.__name__ for kind in kinds if kind.__module__.startswith("timm.optim.")}
     checked = not _allowed.isdisjoint(kinds) or not from_timm.isdisjoint(CHECKED_IN_TIMM)
@@ -54,17 +48,7 @@ def _check_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             f'of timm.optim\'s {", ".join(CHECKED_IN_TIMM)}; or plan with strategy="data"; or, if it is written in '
             f"torch operators alone, call `layerwise.runtime.optimizers.allow({name})`."
         )
-    _orthogonalise_whole_tensors(sys.modules["timm.optim.muon"])
-
-
-@cache
-def _orthogonalise_whole_tensors(muon: Any) -> None:
-    """timm's Muon iterates in bfloat16, and on a DTensor by other operators, which round twice as often.
-
-    That moves the weights by about 1e-3. Given the whole tensor it takes DDP's path, with one gather for dozens.
-    """
-    stock = muon.zeropower_via_newtonschulz
-    muon.zeropower_via_newtonschulz = wraps(stock)(lambda G, *args, **kwargs: stock(whole(G), *args, **kwargs))
+    patches.orthogonalise_whole_tensors(sys.modules["timm.optim.muon"], whole)
 
 
 class _Replaced(nn.Parameter):

@@ -9,8 +9,8 @@ from layerwise.graph import layout
 # Keyed by an operator, a device or nothing, of which there are only so many.
 UNBOUNDED = {
     "autocasts_inside", "vmap_loops_over", "out_of_place", "written", "parameters_of", "_handler", "stream",
-    "_watch_shutdown", "guard_optimizers", "_orthogonalise_whole_tensors", "presets", "formats", "_template",
-    "withheld_kind", "let_plain_tensors_take",
+    "_watch_shutdown", "orthogonalise_whole_tensors", "presets", "formats", "_template",
+    "withheld_kind", "let_plain_tensors_take", "after_rendezvous", "before_shutdown", "allow_foreach", "around_steps",
 }  # fmt: skip
 
 

@@ -17,10 +17,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from layerwise._torch import abort_groups, group_timeout, lazy_device_mesh
+from layerwise._torch import abort_groups, group_timeout, lazy_device_mesh, patches
 from layerwise.errors import LayerwiseError
 from layerwise.mesh import Axes, Mesh
-from layerwise.runtime.ranks import nccl
+from layerwise.runtime.ranks import nccl, restarts
 from layerwise.runtime.ranks.agreement import World
 
 _FAILED_EXIT_SECONDS = 20
@@ -40,6 +40,7 @@ def join(device: torch.device | None = None) -> torch.device:
     if device.type == "cuda":
         device = _select_gpu(device)
         nccl.leave_buffers_unregistered()
+    patches.after_rendezvous(restarts.separate)
     if launched and not dist.is_initialized():
         _create_group(device)
     _watch_shutdown()
@@ -116,18 +117,15 @@ def abandon() -> None:
 
 @cache
 def _watch_shutdown() -> None:
-    """torch has no hook for `destroy_process_group`, but that calls `shutdown` on each group, however imported."""
-    shutdown = dist.ProcessGroup.shutdown
-
-    def shutdown_after_callbacks(group: dist.ProcessGroup) -> None:
-        if isinstance(sys.exception(), KeyboardInterrupt):  # as in `finally: destroy_process_group()`
-            abandon()
-        if group is dist.group.WORLD or (_world is not None and group in _world.subgroups.values()):
-            _run_callbacks()
-        shutdown(group)
-
-    dist.ProcessGroup.shutdown = shutdown_after_callbacks  # type: ignore[method-assign, assignment]
+    patches.before_shutdown(_release)
     atexit.register(_leave, os.getpid())
+
+
+def _release(group: dist.ProcessGroup) -> None:
+    if isinstance(sys.exception(), KeyboardInterrupt):  # as in `finally: destroy_process_group()`
+        abandon()
+    if group is dist.group.WORLD or (_world is not None and group in _world.subgroups.values()):
+        _run_callbacks()
 
 
 def _leave(pid: int) -> None:

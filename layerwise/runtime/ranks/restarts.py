@@ -11,22 +11,23 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import PrefixStore, Store
 
-from layerwise import _torch
+from layerwise._torch import patches
 from layerwise.errors import LayerwiseError
 from layerwise.runtime.ranks.agreement import name_ranks
 
 _POLL_SECONDS = 0.01
 
 
-def separate_attempts() -> None:
-    """From now on, for every `init_process_group` under torchrun: ours, the script's own or a trainer's."""
+def prepare() -> None:
+    """At import, for a script's or a trainer's own `init_process_group`, if torchrun may restart this process."""
+    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+        patches.after_rendezvous(separate)
 
-    def separate(store: Store, rank: int, size: int) -> Store:
-        if size < 2 or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-            return store
-        return attempt_store(store, rank, size) if isinstance(store, dist.TCPStore) else store  # type: ignore[attr-defined]
 
-    _torch.after_rendezvous(separate)
+def separate(store: Store, rank: int, size: int) -> Store:
+    if size < 2 or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return store
+    return attempt_store(store, rank, size) if isinstance(store, dist.TCPStore) else store  # type: ignore[attr-defined]
 
 
 def attempt_store(store: Store, rank: int, size: int) -> Store:
@@ -67,5 +68,5 @@ def _absent(ranks: list[int], store: Any) -> LayerwiseError:
     return LayerwiseError(
         f"The job could not start: {name_ranks(ranks)} did not arrive within {store.timeout.total_seconds():g} s. "
         "Look for an earlier error there. If the script calls `init_process_group`, every rank must import layerwise "
-        "before it."
+        "before it, and every node must have the same `--max-restarts`."
     )

@@ -5,15 +5,12 @@ holds that memory, each takes what was written to the other: after an optimizer'
 ranks make together.
 """
 
-import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from layerwise import _torch
 from layerwise.runtime.ranks.groups import Ranks
@@ -30,21 +27,10 @@ class Twins(NamedTuple):
 _twins: "weakref.WeakKeyDictionary[Ranks, list[Twins]]" = weakref.WeakKeyDictionary()
 
 
-@functools.cache
-def let_plain_tensors_take(kind: type, whole: Callable[[Tensor], Tensor]) -> None:
-    """torch's setter asks nothing of the value, and would take the null pointer of a split tensor's wrapper."""
-    stock: Any = _torch.TensorBase.data
-
-    def set_data(tensor: Tensor, value: Tensor) -> None:
-        stock.__set__(tensor, whole(value.detach()) if isinstance(value, kind) else value)
-
-    def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        stepped = (p for group in optimizer.param_groups for p in group["params"] if isinstance(p, kind))
-        for ranks in dict.fromkeys(p.sharding.ranks for p in stepped) if _twins else ():  # type: ignore[attr-defined]
-            reconcile(ranks)
-
-    Tensor.data = property(stock.__get__, set_data)  # type: ignore[assignment]
-    register_optimizer_step_post_hook(after_step)
+def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    stepped = (getattr(p, "sharding", None) for group in optimizer.param_groups for p in group["params"])
+    for ranks in dict.fromkeys(each.ranks for each in stepped if isinstance(each, Sharding)) if _twins else ():
+        reconcile(ranks)
 
 
 def pair(shard: Tensor, sharding: Sharding, plain: Tensor) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from layerwise import _torch
-from layerwise._torch import DTensorSpec, OpOverload, allow_foreach, local_tensor, spec_of
+from layerwise._torch import DTensorSpec, OpOverload, local_tensor, spec_of
 from layerwise.errors import LayerwiseError
 from layerwise.runtime.split import assignment, history
 from layerwise.runtime.split.shards import Sharding, dense_strides
@@ -101,9 +101,6 @@ class SplitTensor(DTensor):
         array = whole(self).numpy(force=force)
         array.flags.writeable = False  # a write would not reach the shards
         return array
-
-
-allow_foreach(SplitTensor)
 
 
 def wrap(shard: Tensor, sharding: Sharding, spec: DTensorSpec) -> SplitTensor:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layerwise._torch import copy_hooks, ensure_subclass_dispatch, ignored_by_ddp, relist_weights, tensor_tables
+from layerwise._torch import copy_hooks, ignored_by_ddp, patches, relist_weights, tensor_tables
 from layerwise.errors import LayerwiseError
-from layerwise.runtime.optimizers import guard_optimizers, retire
+from layerwise.runtime.optimizers import check_step, retire
 from layerwise.runtime.ranks.groups import Ranks
-from layerwise.runtime.split.assignment import let_plain_tensors_take
+from layerwise.runtime.split.assignment import after_step
 from layerwise.runtime.split.dispatch import run_operator
 from layerwise.runtime.split.shards import Sharding, dense_strides, from_rank_0
 from layerwise.runtime.split.tensor import SplitTensor, whole, wrap
@@ -38,8 +38,7 @@ def distribute(
     shardings = {id(p): _sharding(name, p, ranks, storage.get(name, copies)) for name, p in parameters.items()}
     split = any(sharding.is_cut for sharding in shardings.values())
     if split:
-        guard_optimizers()
-        let_plain_tensors_take(SplitTensor, whole)
+        patch_for_split_tensors()
         for number, sharding in enumerate(shardings.values()):
             sharding.number = number
     places: dict[int, list[tuple[dict[str, Any], str]]] = {}
@@ -73,6 +72,12 @@ def distribute(
             if not split:
                 part.flatten_parameters()
     return mapping
+
+
+def patch_for_split_tensors() -> None:
+    patches.allow_foreach(SplitTensor)
+    patches.around_steps(check_step, after_step)
+    patches.let_plain_tensors_take(SplitTensor, whole)
 
 
 def _describe(module: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, str]:
@@ -117,7 +122,7 @@ def _replace(old: nn.Parameter, shard: Tensor, sharding: Sharding, split: bool) 
         shard = shard.new_empty_strided(shard.shape, strides).copy_(shard)
     if split:
         shard = wrap(shard, sharding, sharding.spec(shard.dtype, old.stride()))
-        ensure_subclass_dispatch(shard, run_operator)
+        patches.ensure_subclass_dispatch(shard, run_operator)
     new = nn.Parameter(shard, old.requires_grad)
     vars(new).update(vars(old))  # marks such as `_no_weight_decay`
     copy_hooks(old, new)
