@@ -33,10 +33,6 @@ class Cut:
     def longest(self) -> int:
         return max(stop - start for start, stop in self.ranges)
 
-    @cached_property
-    def disjoint(self) -> bool:
-        return bool((self.bounds[0, 1:] >= self.bounds[1, :-1]).all())
-
 
 _cuts: WeakValueDictionary[tuple[Axes, tuple[Range, ...]], Cut] = WeakValueDictionary()
 

@@ -24,7 +24,7 @@ from layerwise.mesh import Axes
 from layerwise.program.tasks import Collective, Program, Task
 from layerwise.program.transfers import BUCKET_BYTES
 from layerwise.runtime.execute.executor import Executor
-from layerwise.runtime.module.withheld import release, withhold
+from layerwise.runtime.module.own.withheld import release, withhold
 from layerwise.runtime.ranks.groups import Ranks
 from layerwise.runtime.split.tensor import GradientSplitter, SplitTensor, local, shard_of, whole, wrap_like
 

@@ -15,7 +15,7 @@ from layerwise.graph.operators import tensors_in
 from layerwise.runtime.execute.bind import Call
 from layerwise.runtime.module import replay
 from layerwise.runtime.module.accumulation import has_hooks
-from layerwise.runtime.module.draws import from_state, generator_of
+from layerwise.runtime.module.own.draws import from_state, generator_of
 from layerwise.runtime.module.runner import Runner
 from layerwise.runtime.split.tensor import whole, wrap_like
 

@@ -10,7 +10,7 @@ from layerwise import _torch
 from layerwise.graph.analysis import leaves
 from layerwise.graph.capture import standing_in
 from layerwise.runtime.module.accumulation import Gradients
-from layerwise.runtime.module.draws import drawing_alike
+from layerwise.runtime.module.own.draws import drawing_alike
 from layerwise.runtime.split.tensor import local, shard_of, whole
 
 

@@ -22,11 +22,11 @@ from layerwise.runtime.cuda.graphs import Pool
 from layerwise.runtime.cuda.streams import Rates
 from layerwise.runtime.module import fallback, recording
 from layerwise.runtime.module.accumulation import Gradients, has_hooks
-from layerwise.runtime.module.alone import Noticeboard, new_name
 from layerwise.runtime.module.autograd_call import ProgramCall
-from layerwise.runtime.module.buffers import Buffers, checksum
 from layerwise.runtime.module.call_cache import MOST_OPTIMISED, Builder, Entry, Programs, modes_of
-from layerwise.runtime.module.draws import Draws, Way, state_of
+from layerwise.runtime.module.own.alone import Noticeboard, new_name
+from layerwise.runtime.module.own.buffers import Buffers, checksum
+from layerwise.runtime.module.own.draws import Draws, Way, state_of
 from layerwise.runtime.module.runner import Job, Runner
 from layerwise.runtime.ranks.groups import Ranks
 from layerwise.runtime.ranks.lanes import Links

@@ -20,7 +20,7 @@ from layerwise.runtime.execute.bind import Call
 from layerwise.runtime.execute.executor import Executor
 from layerwise.runtime.module import replay
 from layerwise.runtime.module.accumulation import Gradients
-from layerwise.runtime.module.draws import own_random_numbers
+from layerwise.runtime.module.own.draws import own_random_numbers
 from layerwise.runtime.ranks.groups import Ranks
 from layerwise.runtime.ranks.lanes import Links
 from layerwise.runtime.split.tensor import SplitTensor, local

@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import layerwise
 from layerwise import LayerwiseError
-from layerwise.runtime.module import alone
-from layerwise.runtime.module.draws import generator_of
+from layerwise.runtime.module.own import alone
+from layerwise.runtime.module.own.draws import generator_of
 
 PLANS = {
     "data": {"strategy": "data"},

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from layerwise.errors import LayerwiseError
-from layerwise.runtime.module.buffers import Buffers, Packed, checksum, travels
+from layerwise.runtime.module.own.buffers import Buffers, Packed, checksum, travels
 from layerwise.runtime.ranks.agreement import World
 
 PATIENCE_SECONDS = 5.0
