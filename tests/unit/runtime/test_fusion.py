@@ -1,0 +1,76 @@
+"""Fused regions give the plain model's results, in one process."""
+
+from unittest import mock
+
+import pytest
+import torch
+from compilers import COMPILERS, fusing_with
+from ranks.plans.test_drawn_models import train_drawn
+from same_as_ddp import Lambda, batch, small_cnn, train_both, wrap
+from torch import nn
+
+from layerwise import _torch
+from layerwise.runtime.execute.fusion import with_strides
+
+
+@pytest.fixture(autouse=True)
+def seeded_in_float64():
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+def test_inductor_compiles_forward_and_backward():
+    with fusing_with("inductor") as compiled:
+        train_both(nn.Sequential(nn.Linear(4, 6), nn.SiLU()), (3, 4), fuse=True)
+    assert compiled.call_count == 2
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize("policy", ["auto", "recompute_all"])
+def test_a_fused_cnn_trains_as_the_plain_one(compiler, policy):
+    with fusing_with(compiler):
+        train_both(small_cnn().to(memory_format=torch.channels_last), fuse=True, memory_policy=policy)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_drawn_models_keep_their_results_when_traced(seed):
+    with fusing_with("traced"):
+        train_drawn(seed, fuse=True)
+
+
+def test_a_number_that_is_written_under_a_mask_is_traced():
+    def forward(m, x):
+        y = m.linear(x)
+        y[x > 0] = 0.5
+        return y.sin()
+
+    with fusing_with("traced"):
+        train_both(Lambda(forward, linear=nn.Linear(4, 4)), (3, 4), fuse=True)
+
+
+def test_a_compilers_failure_is_told_and_leaves_the_result():
+    plain, x = nn.Linear(4, 4), batch(0, (3, 4))
+    with (
+        mock.patch.object(_torch, "compile_graph", side_effect=OSError("no compiler")),
+        pytest.warns(Warning, match=r"Compiling failed \(OSError: no compiler\)"),
+    ):
+        model = wrap(plain, x, fuse=True)
+        for _ in range(3):
+            torch.testing.assert_close(model(x), plain(x))
+
+
+@pytest.mark.parametrize(
+    ("tensor", "strides", "copies"),
+    [
+        (torch.arange(6).view(2, 3), (3, 1), False),
+        (torch.arange(3).view(1, 3), (7, 1), False),
+        (torch.arange(6).view(2, 3), (1, 2), True),
+        (torch.arange(3).repeat(2, 1), (0, 1), True),
+    ],
+)
+def test_an_input_is_copied_only_if_its_elements_lie_elsewhere(tensor, strides, copies):
+    result = with_strides(tensor, strides)
+    assert torch.equal(result, tensor) and result.stride() == strides
+    assert (result.data_ptr() != tensor.data_ptr()) == copies
