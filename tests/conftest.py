@@ -1,5 +1,6 @@
 """What every test shares: one thread a process, a private cache, and pools of ranks."""
 
+import importlib
 import os
 import tempfile
 
@@ -8,6 +9,10 @@ from pool import Pool
 
 _cache = tempfile.TemporaryDirectory(prefix="layerwise-cache-")
 os.environ.update(OMP_NUM_THREADS="1", LAYERWISE_CACHE=_cache.name)
+
+
+def pytest_collection():
+    importlib.import_module("preload")
 
 
 def pytest_unconfigure():

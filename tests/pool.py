@@ -13,10 +13,12 @@ import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
+from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 COLLECTIVE_TIMEOUT_SECONDS = 120
 GRACE_SECONDS = 2  # after one rank fails, for the others to report too
@@ -62,6 +64,15 @@ def _serve(rank: int, size: int, cuda: bool, folder: str, pipe: Connection) -> N
             pipe.send_bytes(reply)
 
 
+@cache
+def _fork_server() -> Any:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["preload"])
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):  # older servers ignore our `sys.path`
+        forkserver.ensure_running()
+    return context
+
+
 class Pool:
     """`size` ranks in one process group. They start on first use, and again after a failure."""
 
@@ -71,8 +82,7 @@ class Pool:
 
     def _start(self) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="layerwise-pool-")
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch", "torch.distributed.tensor", "torch._dynamo"])  # imported only once
+        context = _fork_server()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(rank, self.size, self.cuda, self._folder.name, theirs))
