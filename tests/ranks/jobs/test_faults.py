@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from pool import RankError
 from stored import Stored, assert_same, network, train
+from thinning import soak
 from torch.distributed.tensor import DTensor
 
 from layerwise import LayerwiseError
@@ -158,13 +159,14 @@ def resume_until_killed(folder, seed):
             threading.Timer(delay_seconds, os.kill, (os.getpid(), signal.SIGKILL)).start()
 
 
-def test_kills_lose_no_finished_checkpoint(doomed, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kills", [3, soak(6)])
+def test_kills_lose_no_finished_checkpoint(doomed, tmp_path, monkeypatch, kills):
     monkeypatch.setattr("pool.GRACE_SECONDS", 0)
-    for seed in range(6):
+    for seed in range(kills):
         with pytest.raises(RankError, match=r"died|could not be written"):
             doomed(3).run(resume_until_killed, tmp_path, seed)
         assert len(list(tmp_path.glob("data-*"))) <= 2
-    assert len(list(tmp_path.glob("finished-*"))) >= 6
+    assert len(list(tmp_path.glob("finished-*"))) >= kills
 
 
 SCRIPT = """

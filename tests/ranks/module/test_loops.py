@@ -9,6 +9,7 @@ import pytest
 import torch
 from beside_ddp import SHAPE, beside_ddp, hooked, mine, network, stepped
 from same_as_ddp import Lambda, loss_of, rank, train_both, wrap
+from thinning import in_turn
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
@@ -337,8 +338,7 @@ CASES = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("plan", PLANS)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("case", "plan"), in_turn(CASES, PLANS))
 def test_on_two_ranks(ranks, case, plan):
     ranks(2).run(case, **PLANS[plan])
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from beside_ddp import beside_ddp, hooked, mine, network, stepped
 from same_as_ddp import Lambda, assert_close, loss_of, rank, wrap
+from thinning import in_turn
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -204,8 +205,7 @@ CASES = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("plan", PLANS)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("case", "plan"), in_turn(CASES, PLANS))
 def test_on_two_ranks(ranks, case, plan):
     ranks(2).run(case, **PLANS[plan])
 

@@ -5,8 +5,10 @@ import re
 
 import pytest
 import torch
+from compilers import COMPILERS, fusing_with
 from same_as_ddp import Lambda, assert_close, assert_same_gradients, batch, loss_of, train_both, wrap
 from small_models import residual_stack
+from thinning import soak
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
@@ -36,7 +38,7 @@ def trains(strategy, share):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "share"), [("data", 0.4), ("sharded", 0.6), ("random:3", None), ("random:4", None)]
+    ("strategy", "share"), [("data", 0.4), ("sharded", 0.6), ("random:3", None), soak("random:4", None)]
 )
 def test_a_tight_budget_gives_ddps_gradients_and_buffers(ranks, strategy, share):
     for fits, fates in ranks(2).run(trains, strategy, share):
@@ -120,8 +122,7 @@ def test_adamws_scratch_comes_on_top_of_a_gpus_graphs():
     assert peak_bytes("adamw") - peak_bytes("sgd") == 3 * 2048 * 2048 * 4
 
 
-@pytest.mark.parametrize("options", [{"fuse": True}, {"memory_policy": "recompute_all"}], ids=str)
-def test_a_vocabulary_is_saved_once_in_16_bits(options):
+def saves_a_vocabulary_once(**options):
     def forward(m, tokens):
         scores = m.head(m.table(tokens)).float()
         return nn.functional.cross_entropy(scores.flatten(0, 1), tokens.roll(1, 1).flatten(), ignore_index=3)
@@ -138,14 +139,26 @@ def test_a_vocabulary_is_saved_once_in_16_bits(options):
     assert model.plan.saved["cast"] == "recompute"
 
 
-def with_activations_that_read_their_input(strategy):
+def test_a_vocabulary_is_saved_once_in_16_bits():
+    saves_a_vocabulary_once(memory_policy="recompute_all")
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_fusion_saves_a_vocabulary_once_in_16_bits(compiler):
+    with fusing_with(compiler):
+        saves_a_vocabulary_once(fuse=True)
+
+
+def with_activations_that_read_their_input(strategy, compiler):
     torch.manual_seed(0)
     blocks = [(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), kind()) for kind in (nn.SiLU, nn.ReLU6)]
     module = nn.Sequential(*blocks[0], *blocks[1], nn.Conv2d(4, 4, 1))
-    return train_both(module, (6, 4, 9, 9), steps=2, strategy=strategy, fuse=True).plan.saved
+    with fusing_with(compiler):
+        return train_both(module, (6, 4, 9, 9), steps=2, strategy=strategy, fuse=True).plan.saved
 
 
+@pytest.mark.parametrize("compiler", COMPILERS)
 @pytest.mark.parametrize("strategy", ["data", "model"])
-def test_fusion_does_not_save_a_normalisations_result_for_its_activation(ranks, strategy):
-    for saved in ranks(2).run(with_activations_that_read_their_input, strategy):
+def test_fusion_does_not_save_a_normalisations_result_for_its_activation(ranks, strategy, compiler):
+    for saved in ranks(2).run(with_activations_that_read_their_input, strategy, compiler):
         assert saved["1"] == saved["4"] == "recompute"

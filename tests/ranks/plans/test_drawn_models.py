@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from same_as_ddp import Lambda, ranks, train_both
+from thinning import soak
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -148,6 +149,13 @@ def train_drawn(seed, **options):
         raise
 
 
-@pytest.mark.parametrize(("size", "seed"), [(size, 10 * size + seed) for size in (2, 4) for seed in range(10)])
+@pytest.mark.parametrize(
+    ("size", "seed"),
+    [
+        *((2, seed) for seed in range(20, 30)),
+        *((4, seed) for seed in range(40, 44)),
+        *(soak(4, seed) for seed in range(44, 50)),
+    ],
+)
 def test_drawn_models(ranks, size, seed):
     ranks(size).run(train_drawn, seed)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from compilers import COMPILERS, fusing_with
 from same_as_ddp import Lambda
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -181,7 +182,7 @@ class Mixture(nn.Module):
         return Binarise.apply(torch.view_as_real(pairs * pairs.exp())) + y.view(-1, 16, 2)
 
 
-def with_a_mixture(seed, replicas, fuse):
+def with_a_mixture(seed, replicas, fuse=False):
     torch.manual_seed(0)
     plain, draw = Mixture().eval(), normal(10, 16)
     with warnings.catch_warnings():
@@ -193,9 +194,19 @@ def with_a_mixture(seed, replicas, fuse):
     torch.testing.assert_close(whole_gradients(model), [p.grad for p in plain.parameters()])
 
 
-@pytest.mark.parametrize(("seed", "replicas", "fuse"), [(0, 2, False), (1, 1, False), (2, 2, False), (3, 2, True)])
-def test_experts_and_functions_of_the_models_own(ranks, seed, replicas, fuse):
-    ranks(2).run(with_a_mixture, seed, replicas, fuse)
+@pytest.mark.parametrize(("seed", "replicas"), [(0, 2), (1, 1), (2, 2)])
+def test_experts_and_functions_of_the_models_own(ranks, seed, replicas):
+    ranks(2).run(with_a_mixture, seed, replicas)
+
+
+def with_a_fused_mixture(compiler):
+    with fusing_with(compiler):
+        with_a_mixture(3, 2, fuse=True)
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_experts_and_functions_are_fused(ranks, compiler):
+    ranks(2).run(with_a_fused_mixture, compiler)
 
 
 def with_sync_batch_norm(seed):

@@ -7,12 +7,11 @@ import random
 import pytest
 import torch
 from same_as_ddp import Lambda, batch, loss_of, wrap
+from thinning import soak
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import layerwise
-
-PROGRAMS = 200
 
 
 def like(a, b):
@@ -102,9 +101,10 @@ def results(model, x):
 
 
 @pytest.mark.filterwarnings("ignore::layerwise.FallbackWarning")
-def test_drawn_programs():
+@pytest.mark.parametrize("count", [60, soak(200)])
+def test_drawn_programs(count):
     x, captured, wrong = batch(0, (3, 4)), 0, []
-    for steps in map(program, range(PROGRAMS)):
+    for steps in map(program, range(count)):
         try:
             wanted = results(model_of(steps), x)
         except (RuntimeError, IndexError, ZeroDivisionError):  # torch refuses it too
@@ -116,7 +116,7 @@ def test_drawn_programs():
         except (AssertionError, TypeError, RuntimeError, layerwise.LayerwiseError) as error:
             wrong.append((steps, str(error)[:200]))
     assert not wrong, sorted(wrong, key=lambda case: len(case[0]))[:8]
-    assert captured > PROGRAMS / 3
+    assert captured > count / 3
 
 
 def filling(m, x):
