@@ -11,6 +11,7 @@ import torch.distributed as dist
 from beside_ddp import SHAPE, mine, network
 from pool import RankError
 from same_as_ddp import Lambda, batch, loss_of, rank, train_both, wrap
+from thinning import soak
 from torch import nn
 
 import layerwise
@@ -150,7 +151,7 @@ import torch
 import torch.distributed as dist
 from layerwise.runtime.ranks.groups import world
 
-for _ in range(10):
+for _ in range(int(sys.argv[1])):
     if not os.fork():
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -164,6 +165,7 @@ for _ in range(10):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
-def test_gloos_threads_do_not_abort_a_script_that_leaves_its_group_open():
-    done = subprocess.run([sys.executable, "-c", LATE_THREADS], capture_output=True, text=True, check=False)
+@pytest.mark.parametrize("tries", [4, soak(10)])
+def test_gloos_threads_do_not_abort_a_script_that_leaves_its_group_open(tries):
+    done = subprocess.run([sys.executable, "-c", LATE_THREADS, str(tries)], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
