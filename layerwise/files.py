@@ -1,15 +1,15 @@
 """Reading and writing the files that users keep: plans, clusters, logs, reports and weights."""
 
-import codecs
 import contextlib
 import errno
 import os
-import re
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from charset_normalizer import from_bytes
 
 from layerwise.errors import LayerwiseError
 from layerwise.units import format_bytes
@@ -17,16 +17,9 @@ from layerwise.units import format_bytes
 File = str | os.PathLike[str]
 Content = str | Callable[[BinaryIO], object]  # text, or a function that writes bytes
 
-PIECE_BYTES = 2**18
-
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")  # a log may hold a stray one; a binary file holds many
+# By preference, since almost any bytes are also UTF-16 without a mark, and almost any UTF-8 is also cp1252.
+_ENCODINGS = {"utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1, "utf_16_le": 2, "utf_16_be": 2}
+_MOST_MESS = 1.5  # charset-normalizer's default of 0.2 suits prose: a log with colour codes scores over 1
 _NO_ROOM = {
     errno.ENOSPC: "the disk is full",
     errno.EDQUOT: "the disk is full, as far as your quota goes",
@@ -39,10 +32,10 @@ def user_path(path: File) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def read_text(path: File, what: str, limit_bytes: int, check: Callable[[Iterable[bytes]], None] | None = None) -> str:
+def read_text(path: File, what: str, limit_bytes: int, check: Callable[[bytes], None] | None = None) -> str:
     """The file's text with `\\n` line ends, however an editor saved it. `what` is a noun such as "plan file".
 
-    `check` first gets the text as pieces of UTF-8, since the whole may take four times the file's size.
+    `check` first gets the bytes, since the text may take four times the file's size.
     """
     try:
         with user_path(path).open("rb") as file:
@@ -51,15 +44,13 @@ def read_text(path: File, what: str, limit_bytes: int, check: Callable[[Iterable
         raise LayerwiseError(f"Cannot read the {what} {path}: {reason(error)}.") from None
     if len(data) > limit_bytes:
         raise LayerwiseError(f"The {what} {path} is over the limit of {format_bytes(limit_bytes)}. Check the path.")
-    start = data[:4096].decode(_encoding(data), "replace")
-    is_text = len(_CONTROL.findall(start)) <= len(start) / 50
-    if is_text and check:
-        pieces = (data[at : at + PIECE_BYTES] for at in range(0, len(data), PIECE_BYTES))
-        check(piece.encode() for piece in codecs.iterdecode(pieces, _encoding(data), "replace"))
-    text = _decode(data) if is_text else None
-    data = b""  # frees it
-    if text is None:
+    if check:
+        check(data)
+    found = from_bytes(data, threshold=_MOST_MESS, cp_isolation=list(_ENCODINGS), preemptive_behaviour=False)
+    if not found:
         raise LayerwiseError(f"The {what} {path} is not text. Unpack it if it is compressed, or save it as UTF-8.")
+    text = str(min(found, key=lambda match: _ENCODINGS[match.encoding]))
+    del data, found
     for old, new in (("\ufeff", ""), ("\r\r\n", "\n"), ("\r\n", "\n"), ("\r", "\n")):
         text = text.replace(old, new)
     if not text or text.isspace():
@@ -161,19 +152,3 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("LAYERWISE_CACHE"):
         return user_path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "layerwise"
-
-
-def _encoding(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and data[:4].count(0) == 2:  # UTF-16 with no mark
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return encoding
-
-
-def _decode(data: bytes) -> str | None:
-    for attempt in (_encoding(data), "cp1252"):
-        try:
-            return data.decode(attempt)
-        except UnicodeDecodeError:
-            continue
-    return None

@@ -1,16 +1,18 @@
-"""Checks of parsed JSON that say which field is wrong, and how."""
+"""Types for pydantic whose refusals say which field is wrong, and what it must be."""
 
 import difflib
-import math
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NoReturn
+from collections.abc import Collection
+from typing import Annotated, Any, TypeVar
 
-Check = Callable[[Any], None]
+from pydantic import FailFast, Field, GetPydanticSchema, TypeAdapter, ValidationError
+from pydantic_core import SchemaValidator, core_schema
+
+T = TypeVar("T")
 Key = str | int
 
 
-class Mismatch(Exception):
-    """`path` grows as the checks unwind, so a value that passes costs no path."""
+class Mismatch(ValueError):
+    """Raised inside a validator, `path` starts at the value being validated."""
 
     def __init__(self, problem: str, *path: Key) -> None:
         super().__init__(problem)
@@ -22,118 +24,93 @@ class Mismatch(Exception):
         return "".join(step[:80] for step in steps).removeprefix(".")
 
 
-def expected(what: str, value: object) -> NoReturn:
-    raise Mismatch(f"must be {what}, not {value!r:.40}")
-
-
-def at(key: Key, check: Check, value: object) -> None:
+def validated(kind: TypeAdapter[Any] | SchemaValidator, data: object) -> Any:
+    """Raises `Mismatch` for the first fault."""
     try:
-        check(value)
-    except Mismatch as error:
-        error.path = (key, *error.path)
-        raise
+        return kind.validate_python(data)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+    path, context = [key for key in error["loc"] if key not in _MARKERS], error.get("ctx", {})
+    if isinstance(own := context.get("error"), Mismatch):
+        raise Mismatch(own.problem, *path, *own.path)
+    if error["type"] == "missing":
+        raise Mismatch("is missing", *path)
+    if error["type"] == "too_long":
+        raise Mismatch(f"has {len(error['input']):,} entries, over the limit of {context['max_length']:,}", *path)
+    what = _CONTAINERS.get(error["type"]) or error["msg"].removeprefix("Input should be ")
+    raise Mismatch(f"must be {what}, not {error['input']!r:.40}", *path)
 
 
-def of_type(kind: type, what: str) -> Check:
-    return lambda value: None if isinstance(value, kind) else expected(what, value)
+def _expecting(what: str, schema: core_schema.CoreSchema) -> core_schema.CoreSchema:
+    return core_schema.custom_error_schema(schema, "expected", custom_error_message=what)
 
 
-text = of_type(str, "text")
-flag = of_type(bool, "true or false")
-any_list = of_type(list, "a list")
-any_object = of_type(dict, "an object")
+def described(what: str, schema: core_schema.CoreSchema) -> GetPydanticSchema:
+    """One message for all the ways in which a value can miss `schema`."""
+    return GetPydanticSchema(lambda *_: _expecting(what, schema))
 
 
-def number(low: float, high: float, whole: bool = False) -> Check:
-    kinds, what = (int, "a whole number") if whole else (int | float, "a number")
-
-    def check(value: Any) -> None:
-        if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high:
-            expected(f"{what} from {low:g} to {high:g}", value)
-
-    return check
+def number(low: float, high: float) -> GetPydanticSchema:
+    return described(f"a number from {low:g} to {high:g}", core_schema.float_schema(ge=low, le=high, strict=True))
 
 
-def one_of(*choices: str) -> Check:
-    return lambda value: None if value in choices else expected(f"one of {', '.join(choices)}", value)
+def whole(low: int, high: int) -> GetPydanticSchema:
+    return described(f"a whole number from {low:g} to {high:g}", core_schema.int_schema(ge=low, le=high, strict=True))
 
 
-def optional(check: Check) -> Check:
-    return lambda value: None if value is None else check(value)
+def one_of(*choices: str) -> GetPydanticSchema:
+    return described(f"one of {', '.join(choices)}", core_schema.literal_schema(list(choices)))
 
 
-def list_of(item: Check, most: int) -> Check:
-    def check(value: Any) -> None:
-        any_list(value)
-        if len(value) > most:
-            raise Mismatch(f"has {len(value):,} entries, over the limit of {most:,}")
-        for index, own in enumerate(value):
-            at(index, item, own)
-
-    return check
+def checked_as(kind: Any) -> GetPydanticSchema:
+    """For a field whose static type is looser than what a file may hold."""
+    return GetPydanticSchema(lambda _, handler: handler.generate_schema(kind))
 
 
-def row(*cells: Check) -> Check:
-    def check(value: Any) -> None:
-        if not isinstance(value, list) or len(value) != len(cells):
-            expected(f"a list of {len(cells)} values", value)
-        for index, cell in enumerate(cells):
-            at(index, cell, value[index])
-
-    return check
+def at_most(entries: int) -> Any:
+    return Field(max_length=entries, fail_fast=True)
 
 
-def mapping(item: Check, keys: Collection[str] | None = None) -> Check:
-    def check(value: Any) -> None:
-        any_object(value)
-        for key, own in value.items():
-            if keys is not None and key not in keys:
-                unknown(key, keys)
-            at(key, item, own)
-
-    return check
+def suggestion(key: str, known: Collection[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(key[:80], known, 1)), None)
 
 
-def record(required: Mapping[str, Check], others: Mapping[str, Check] | None = None) -> Check:
-    """An object that may also hold keys of which nothing is known."""
-    checks = {**required, **(others or {})}
-
-    def check(value: Any) -> None:
-        any_object(value)
-        for key, own in checks.items():
-            if key in value:
-                at(key, own, value[key])
-            elif key in required:
-                raise Mismatch("is missing", key)
-
-    return check
+def refuse_unknown(data: T, known: Collection[str]) -> T:
+    for key in data if isinstance(data, dict) else ():
+        if key not in known:
+            close = suggestion(str(key), known)
+            raise Mismatch(f"is not known ({f'perhaps {close}' if close else 'known are ' + ', '.join(known)})", key)
+    return data
 
 
-def unknown(key: str, known: Collection[str]) -> NoReturn:
-    close = difflib.get_close_matches(key[:80], known, 1)
-    raise Mismatch(f"is not known ({f'perhaps {close[0]}' if close else 'known are ' + ', '.join(known)})", key)
+Text = Annotated[str, described("text", core_schema.str_schema(strict=True))]
+Flag = Annotated[bool, described("true or false", core_schema.bool_schema(strict=True))]
+ByName = Annotated[dict[str, T], FailFast()]  # listing every fault of a large file would take gigabytes
+Shape = Annotated[list[Annotated[int, whole(0, 2**63 - 1)]], at_most(64)]
+
+_CONTAINERS = {"dict_type": "an object", "list_type": "a list", "tuple_type": "a list"}
+_TAGS = {dict: "[object]", list: "[list]", str: "[text]"} | dict.fromkeys((int, float, object), "[other]")
+_MARKERS = ("[key]", *_TAGS.values())  # pydantic puts these into a fault's path
 
 
-def plain(levels: int) -> Check:
+def _tag(value: object) -> str:
+    return _TAGS.get(type(value)) or next(tag for kind, tag in _TAGS.items() if isinstance(value, kind))
+
+
+def plain(levels: int) -> SchemaValidator:
     """What JSON holds and UTF-8 can write, nested at most `levels` deep."""
-
-    def check(value: Any, depth: int = 0) -> None:
-        if isinstance(value, dict | list):
-            if depth == levels:
-                raise Mismatch(f"is nested deeper than the limit of {levels} levels")
-            for key, own in value.items() if isinstance(value, dict) else enumerate(value):
-                try:
-                    if isinstance(value, dict):
-                        text(key)
-                        check(key)
-                    check(own, depth + 1)
-                except Mismatch as error:
-                    error.path = (key, *error.path)
-                    raise
-        elif isinstance(value, str):
-            if not value.isascii() and value.encode(errors="ignore").decode() != value:
-                expected("valid Unicode", value)
-        elif not (math.isfinite(value) if isinstance(value, float) else value is None or isinstance(value, int)):
-            expected("text or a finite number", value)
-
-    return check
+    text = _expecting("valid Unicode text", core_schema.str_schema(min_length=0, strict=True))
+    finite = [core_schema.is_instance_schema(float), core_schema.float_schema(allow_inf_nan=False)]
+    other = core_schema.union_schema([core_schema.is_instance_schema(int | None), core_schema.chain_schema(finite)])
+    leaves = {_TAGS[str]: text, _TAGS[object]: _expecting("text or a finite number", other)}
+    too_deep = _expecting(f"nested no deeper than the limit of {levels} levels", core_schema.none_schema())
+    containers = dict.fromkeys((_TAGS[dict], _TAGS[list]), too_deep)
+    definitions: list[core_schema.CoreSchema] = []
+    for level in range(levels + 1):
+        definitions.append(core_schema.tagged_union_schema(leaves | containers, _tag, ref=str(level)))
+        inner = core_schema.definition_reference_schema(str(level))
+        containers = {
+            _TAGS[dict]: core_schema.dict_schema(text, inner, fail_fast=True),
+            _TAGS[list]: core_schema.list_schema(inner, fail_fast=True),
+        }
+    return SchemaValidator(core_schema.definitions_schema(inner, definitions))

@@ -9,13 +9,13 @@ import numpy as np
 
 from layerwise.cost_model.cluster.collectives import MAX_RANKS, Array, Curve, Link, Size, bytes_sent
 from layerwise.cost_model.cluster.device import Device
-from layerwise.cost_model.cluster.fields import TIME, Table
+from layerwise.cost_model.cluster.fields import Fields, explained, require
+from layerwise.cost_model.cluster.tables import FORMAT, read_cluster_fields
 from layerwise.cost_model.simulate import constants
 from layerwise.errors import LayerwiseError
+from layerwise.schema import Mismatch
 
 __all__ = ["FORMAT", "Cluster", "Device", "Link"]
-
-FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -195,45 +195,33 @@ class Cluster:
 
     @staticmethod
     def from_dict(data: object, where: str = "cluster") -> "Cluster":
-        table = Table(data, lambda keys: where)
-        check_format(table)
-        return Cluster.read(table, None)
+        with explained(lambda path: where):
+            return Cluster.read(read_cluster_fields(data), None)
 
     @staticmethod
-    def read(table: Table, base: "Cluster | None") -> "Cluster":
-        """The table's fields laid over `base`."""
-        nodes = table.count("nodes", 1, MAX_RANKS, base.nodes if base else None)
-        per_node = table.count("per_node", 1, MAX_RANKS // nodes, base.per_node if base else None)
-        node, network = table.table("node"), table.table("network")
-        cluster = Cluster(
-            name=table.text("name", base.name if base else "cluster"),
-            device=Device.read(table.table("device"), base.device if base else None),
-            nodes=nodes,
-            per_node=per_node,
-            node=Link.read(node, base.node if base else None),
-            network=Link.read(network, base.network if base else None),
-            cards=network.number("cards", 1, 1024, (base.cards if base else None) or 1),
-            slots=table.count("slots", per_node, MAX_RANKS, max(base.slots if base and nodes == 1 else 1, per_node)),
-            host_latency_seconds=table.quantity(
-                "host_latency", "host_latency_seconds", TIME, (base or Cluster).host_latency_seconds
-            ),
-            cpu_seconds_per_byte=table.number("cpu_seconds_per_byte", 0, 1e-3, (base or Cluster).cpu_seconds_per_byte),
-            cpu_seconds_per_call=table.number("cpu_seconds_per_call", 0, 10, (base or Cluster).cpu_seconds_per_call),
-            parameter_server=table.flag("parameter_server", False),
-            runs=table.each("runs", Curve.read),
-        )
-        for finished in (node, network, table):
-            finished.finish()
+    def read(given: Fields, base: "Cluster | None") -> "Cluster":
+        """The `given` fields laid over `base`."""
+        rates = ("host_latency_seconds", "cpu_seconds_per_byte", "cpu_seconds_per_call")
+        kept = {name: getattr(base, name) for name in ("name", "nodes", "per_node", "cards", *rates) if base}
+        fields: Fields = {"name": "cluster", **kept, **given}
+        require(fields, ("nodes", "per_node"))
+        nodes, per_node = fields["nodes"], fields["per_node"]
+        if nodes * per_node > MAX_RANKS:
+            raise Mismatch(f"gives {nodes * per_node:,} ranks, over the limit of {MAX_RANKS:,}", "per_node")
+        if fields.setdefault("slots", max(base.slots if base and nodes == 1 else 1, per_node)) < per_node:
+            raise Mismatch(f"must be at least per_node, which is {per_node}", "slots")
+        if "cards" in (network := given.get("network", {})):
+            fields["cards"] = network.pop("cards")
+        fields["device"] = Device.read(given.get("device", {}), base.device if base else None)
+        fields["node"] = Link.read(given.get("node", {}), base.node if base else None, "node")
+        fields["network"] = Link.read(network, base.network if base else None, "network")
+        fields["runs"] = tuple(given.get("runs", ()))
+        cluster = Cluster(**fields)
         if cluster.runs and not cluster.network.curves:
-            table.refuse("runs", "were measured on another network than the one typed here. Remove them")
+            raise Mismatch("were measured on another network than the one typed here. Remove them", "runs")
         if not all(1 < run.nodes < run.ranks for run in cluster.runs):
-            table.refuse("runs", "must each have several nodes, with several ranks on each")
-        return cluster if network.has("cards") else replace(cluster, cards=base.cards if base else None)
-
-
-def check_format(table: Table) -> None:
-    if (version := table.count("format", 1, 10**9, FORMAT)) > FORMAT:
-        table.refuse("format", f"is {version}, but this layerwise reads up to format {FORMAT}. Upgrade layerwise")
+            raise Mismatch("must each have several nodes, with several ranks on each", "runs")
+        return cluster
 
 
 def shape_name(nodes: int, per_node: int) -> str:

@@ -8,14 +8,17 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import AfterValidator, FailFast
+from typing_extensions import TypedDict
 
-from layerwise.cost_model.cluster.fields import RATE, TIME, Table, fold
+from layerwise.cost_model.cluster.fields import LENIENT, Fields, Rate, Switch, Time, Words, as_typed, fold, require
 from layerwise.cost_model.simulate import constants
 from layerwise.errors import LayerwiseError
+from layerwise.schema import Mismatch, number, whole
 
 Kind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -84,17 +87,41 @@ class Curve:
         return group | {"sizes_bytes": list(self.sizes_bytes), "seconds": list(self.seconds)}
 
     @staticmethod
-    def read(table: Table) -> "Curve":
-        kind = parse_kind(table.text("kind")) or table.refuse("kind", f"must be one of {', '.join(KINDS)}")
-        ranks = table.count("ranks", 2, MAX_RANKS)
-        nodes = table.count("nodes", 1, ranks)
-        sizes, seconds = table.numbers("sizes_bytes", 1e-6, 1e18), table.numbers("seconds", 1e-9, 1e6)
+    def read(given: Fields) -> "Curve":
+        ranks, nodes, sizes, seconds = (given[name] for name in ("ranks", "nodes", "sizes_bytes", "seconds"))
+        if not (kind := parse_kind(given["kind"])):
+            raise Mismatch(f"must be one of {', '.join(KINDS)}", "kind")
+        if nodes > ranks:
+            raise Mismatch(f"must be a number from 1 to {ranks}, not {nodes}", "nodes")
+        if not sizes or sizes != sorted(set(sizes)):
+            raise Mismatch("must be a list of sizes that ascend", "sizes_bytes")
         if len(sizes) != len(seconds):
-            table.refuse("seconds", f"has {len(seconds)} times for {len(sizes)} sizes")
-        if list(sizes) != sorted(set(sizes)):
-            table.refuse("sizes_bytes", "must ascend")
-        table.finish()
-        return Curve(kind, ranks, nodes, sizes, seconds)
+            raise Mismatch(f"has {len(seconds)} times for {len(sizes)} sizes", "seconds")
+        return Curve(kind, ranks, nodes, tuple(map(float, sizes)), tuple(map(float, seconds)))
+
+
+RankCount = Annotated[int, whole(1, MAX_RANKS), LENIENT]
+
+
+class CurveFields(TypedDict):
+    kind: Words
+    ranks: Annotated[int, whole(2, MAX_RANKS), LENIENT]
+    nodes: RankCount
+    sizes_bytes: Annotated[list[Annotated[float, number(1e-6, 1e18)]], FailFast()]
+    seconds: Annotated[list[Annotated[float, number(1e-9, 1e6)]], FailFast()]
+
+
+Curves = Annotated[list[Annotated[CurveFields, as_typed(CurveFields), AfterValidator(Curve.read)]], FailFast()]
+
+
+class LinkFields(TypedDict, total=False):
+    bytes_per_second: Rate
+    hop_seconds: Time
+    launch_seconds: Time
+    source: Words
+    measured: Switch
+    shared: Switch
+    curves: Curves
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,23 +234,18 @@ class Link:
         return data | {"bytes_per_second": self.bytes_per_second}
 
     @staticmethod
-    def read(table: Table, base: "Link | None") -> "Link":
-        """The table's fields laid over `base`. A typed bandwidth replaces the base's curves."""
-        curves = table.each("curves", Curve.read)
-        has_rate = table.has("bandwidth", "bytes_per_second")
-        has_latency = table.has("latency", "hop_seconds", "launch", "launch_seconds")
+    def read(given: Fields, base: "Link | None", tier: str) -> "Link":
+        """The `given` fields laid over `base`. A typed bandwidth replaces the base's curves."""
+        figures = ("bytes_per_second", "hop_seconds", "launch_seconds")
+        curves, has_rate = tuple(given.get("curves", ())), "bytes_per_second" in given
         if curves and has_rate:
-            table.refuse("bandwidth", "would have no effect beside measured curves. Remove one or the other")
-        fallback_rate = 1e9 if curves else base.bytes_per_second if base else None
-        changed = base is None or has_rate or has_latency or curves
-        link = Link(
-            table.quantity("bandwidth", "bytes_per_second", RATE, fallback_rate),
-            table.quantity("latency", "hop_seconds", TIME, base.hop_seconds if base else None),
-            table.quantity("launch", "launch_seconds", TIME, base.launch_seconds if base else None),
-            table.text("source", base.source if base and not changed else "cluster file"),
-            table.flag("measured", False),
-            table.flag("shared", bool(base and base.shared)),
-        )
+            raise Mismatch("would have no effect beside measured curves. Remove one or the other", tier, "bandwidth")
+        changed = curves or not given.keys().isdisjoint(figures)
+        fields = {name: getattr(base, name) for name in (*figures, "shared")} if base else {}
+        fields["source"] = base.source if base and not changed else "cluster file"
+        fields |= given | ({"bytes_per_second": 1e9} if curves else {}) | {"curves": ()}  # curves set the rate below
+        require(fields, figures, tier)
+        link = Link(**fields)
         if base and not changed:
             curves = base.curves
         elif base and base.curves and not has_rate and not curves:

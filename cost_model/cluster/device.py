@@ -1,24 +1,33 @@
 """What one rank computes with."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import BeforeValidator
+from typing_extensions import TypedDict
 
-from layerwise.cost_model.cluster.fields import BYTES, FLOPS, RATE, TIME, Table
+from layerwise.cost_model.cluster.fields import TYPED, Fields, Flops, Memory, Rate, Switch, Time, Words, require
+from layerwise.schema import one_of
 
-# Each figure's name in a typed file, and its unit.
-FIGURES = {
-    "memory_bytes": ("memory", BYTES),
-    "fp64_flops_per_second": ("fp64", FLOPS),
-    "fp32_flops_per_second": ("fp32", FLOPS),
-    "tf32_flops_per_second": ("tf32", FLOPS),
-    "fp16_flops_per_second": ("fp16", FLOPS),
-    "bf16_flops_per_second": ("bf16", FLOPS),
-    "memory_bytes_per_second": ("memory_bandwidth", RATE),
-    "host_bytes_per_second": ("host_bandwidth", RATE),
-    "kernel_seconds": ("kernel_time", TIME),
-}
+
+class DeviceFields(TypedDict, total=False):
+    name: Words
+    kind: Annotated[str, one_of("cuda", "cpu"), BeforeValidator(lambda kind: str(kind).strip().lower())]
+    memory_bytes: Memory
+    fp64_flops_per_second: Flops
+    fp32_flops_per_second: Flops
+    tf32_flops_per_second: Flops
+    fp16_flops_per_second: Flops
+    bf16_flops_per_second: Flops
+    memory_bytes_per_second: Rate
+    host_bytes_per_second: Rate
+    kernel_seconds: Time
+    source: Words
+    measured: Switch
+
+
+FIGURES = tuple(name for name in DeviceFields.__annotations__ if name in TYPED)
 
 
 @dataclass(frozen=True)
@@ -53,22 +62,12 @@ class Device:
         return asdict(self)
 
     @staticmethod
-    def read(table: Table, base: "Device | None") -> "Device":
-        """The table's fields laid over `base`."""
-        figures: dict[str, Any] = {
-            plain: table.quantity(typed, plain, unit, getattr(base, plain, None))
-            for plain, (typed, unit) in FIGURES.items()
-        }
-        figures["memory_bytes"] = round(figures["memory_bytes"])
-        kind = table.text("kind", base.kind if base else "cuda").lower()
-        if kind not in ("cuda", "cpu"):
-            table.refuse("kind", f'must be "cuda" or "cpu", not {kind!r}')
-        source = base.source if base else "cluster file"
-        if base and any(getattr(base, plain) != value for plain, value in figures.items()):
-            source = f"cluster file, over {source}"
-        name = table.text("name", base.name if base else None)
-        device = Device(
-            name, kind, **figures, source=table.text("source", source), measured=table.flag("measured", False)
-        )
-        table.finish()
-        return device
+    def read(given: Fields, base: "Device | None") -> "Device":
+        """The `given` fields laid over `base`."""
+        fields: Fields = asdict(base) if base else {"kind": "cuda", "source": "cluster file"}
+        fields |= {"measured": False} | given
+        require(fields, (*FIGURES, "name"), "device")
+        fields["memory_bytes"] = round(fields["memory_bytes"])
+        if base and "source" not in given and any(getattr(base, name) != fields[name] for name in FIGURES):
+            fields["source"] = f"cluster file, over {base.source}"
+        return Device(**fields)

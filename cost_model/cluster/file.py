@@ -8,12 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from layerwise.cost_model.cluster import Cluster, check_format
-from layerwise.cost_model.cluster.device import FIGURES
-from layerwise.cost_model.cluster.fields import BYTES, FLOPS, LIMIT_CHARACTERS, RATE, TIME, Keys, Table, fold
+from layerwise.cost_model.cluster import Cluster
+from layerwise.cost_model.cluster.fields import BYTES, FLOPS, LIMIT_CHARACTERS, RATE, TIME, TYPED, explained, fold
 from layerwise.cost_model.cluster.presets import preset_cluster
+from layerwise.cost_model.cluster.tables import read_cluster_fields
 from layerwise.errors import LayerwiseError
 from layerwise.files import read_text, without_repeats, write_text
+from layerwise.schema import Key, Mismatch
 
 LIMIT_BYTES = 2**20
 LIMIT_DEPTH = 8
@@ -32,12 +33,6 @@ _BRACKET = re.compile(r"[\[\]{}]")
 # A key with that many dots, wherever it stands. A number has one at most, and a separator after it.
 _DOTTED = re.compile(rf"\.(?:[^.,=\[\]{{}}\n]*+\.){{{LIMIT_DEPTH}}}")
 _LONG_WORD = re.compile(rf"(?<![\w.])[\w.]{{{LIMIT_CHARACTERS + 1}}}")
-_TYPED = FIGURES | {
-    "bytes_per_second": ("bandwidth", RATE),
-    "hop_seconds": ("latency", TIME),
-    "launch_seconds": ("launch", TIME),
-    "host_latency_seconds": ("host_latency", TIME),
-}
 _WRITTEN_UNITS = {BYTES: (2**30, "GiB"), RATE: (1e9, "GB/s"), TIME: (1e-6, "us"), FLOPS: (1e12, "TFLOP/s")}
 
 
@@ -50,17 +45,16 @@ def load_cluster(spec: str | os.PathLike[str] | Cluster) -> Cluster:
     if isinstance(spec, str) and not re.search(r"[./\\]", spec) and not os.path.isfile(spec):  # noqa: PTH113
         return preset_cluster(spec)
     text = _FENCE.sub("", read_text(spec, "cluster file", LIMIT_BYTES))
-    table = Table(_parse(text, str(spec)), lambda keys: _place(text, str(spec), keys))
-    check_format(table)
-    base = None
-    if preset := table.text("gpus", ""):
-        try:
-            base = replace(preset_cluster(preset), name=Path(spec).stem)
-        except LayerwiseError as error:
-            raise LayerwiseError(f"{table.label('gpus')}: {error}") from None
-    elif not table.has("per_node"):
-        table.refuse("gpus", 'is missing. Start the file with a line such as gpus = "h100:4x8"')
-    return Cluster.read(table, base)
+    with explained(lambda keys: _place(text, str(spec), keys)):
+        given, base = read_cluster_fields(_parse(text, str(spec)), from_file=True), None
+        if preset := given.pop("gpus", ""):
+            try:
+                base = replace(preset_cluster(preset), name=Path(spec).stem)
+            except LayerwiseError as error:
+                raise LayerwiseError(f"{_place(text, str(spec), ('gpus',))}: gpus: {error}") from None
+        elif "per_node" not in given:
+            raise Mismatch('is missing. Start the file with a line such as gpus = "h100:4x8"', "gpus")
+        return Cluster.read(given, base)
 
 
 def save_cluster(cluster: Cluster, path: str | os.PathLike[str]) -> None:
@@ -71,7 +65,7 @@ def save_cluster(cluster: Cluster, path: str | os.PathLike[str]) -> None:
         write_text(path, "\n".join([_FIRST_LINE, *toml_lines(cluster.to_dict()), "", _LAST_LINE, ""]))
 
 
-def toml_lines(data: dict[str, Any], keys: Keys = ()) -> list[str]:
+def toml_lines(data: dict[str, Any], keys: tuple[str, ...] = ()) -> list[str]:
     """Tables, lists of tables and plain values, with quantities in the units that people type."""
     plain, nested = [], []
     for key, value in data.items():
@@ -83,8 +77,8 @@ def toml_lines(data: dict[str, Any], keys: Keys = ()) -> list[str]:
                 nested += ["", f"[[{header}]]", *toml_lines(row, (*keys, key))]
         elif isinstance(value, list):
             plain.append(f"{key} = [{', '.join(f'{number:.12g}' for number in value)}]")
-        elif key in _TYPED:
-            typed, unit = _TYPED[key]
+        elif key in TYPED:
+            typed, unit = TYPED[key]
             scale, name = _WRITTEN_UNITS[unit]
             plain.append(f'{typed} = "{value / scale:.6g} {name}"')
         else:
@@ -146,16 +140,16 @@ def _mend(line: str) -> str:
     return line
 
 
-def _place(text: str, path: str, keys: Keys) -> str:
+def _place(text: str, path: str, keys: tuple[Key, ...]) -> str:
     """The file, and the line that holds as much of `keys` as can be found."""
     lines, start, found = text.split("\n"), 0, None
     for index, key in enumerate(keys):
-        if key.isdigit():
+        if isinstance(key, int):
             continue
         word = re.escape(fold(key)).replace("_", "[-_ ]")
         pattern = re.compile(rf"(?<![\w-]){word}[\"']?\s*[=:\].]", re.IGNORECASE)
         hits = [n for n in range(start, len(lines)) if pattern.search(lines[n].partition("#")[0])]
-        row = int(keys[index + 1]) if keys[index + 1 :] and keys[index + 1].isdigit() else 0
+        row = next((own for own in keys[index + 1 : -1][:1] if isinstance(own, int)), 0)
         if row >= len(hits):
             break
         start = found = hits[row]

@@ -11,7 +11,6 @@ from importlib import resources
 from layerwise.cost_model.cluster import Cluster, shape_name
 from layerwise.cost_model.cluster.collectives import MAX_RANKS, Curve, Link
 from layerwise.cost_model.cluster.device import Device
-from layerwise.cost_model.cluster.fields import Table
 from layerwise.cost_model.simulate import constants
 from layerwise.errors import LayerwiseError
 
@@ -56,8 +55,7 @@ def presets() -> dict[str, Preset]:
     )
 
     def fitted(name: str, link: Link) -> Link:
-        table = Table(fits[name], lambda keys: "fitted_curves.toml")
-        return link.with_curves(table.each("curves", Curve.read), table.text("source"), measured=False)
+        return link.with_curves(map(Curve.read, fits[name]["curves"]), fits[name]["source"], measured=False)
 
     hopper = (67, 67, 494, 989, 989)
     hopper_links = fitted("h100_node", _nvlink(450, 0.85e-6, 4.5e-6)), fitted("h100_network", _network(400))

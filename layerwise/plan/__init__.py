@@ -20,7 +20,7 @@ class Plan(PlanData):
 
     @staticmethod
     def from_dict(data: Any, where: str = "The plan") -> "Plan":
-        return Plan(**plan_file.checked(data, where, [f.name for f in fields(Plan)]))
+        return Plan(**plan_file.checked(data, where))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_text(path, plan_file.dumps(self.to_dict()))

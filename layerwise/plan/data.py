@@ -1,12 +1,33 @@
-"""What a plan holds. The names are the keys of the saved file, which docs/plans.md describes."""
+"""What a plan holds, and each field's range. The names are the saved file's keys, which docs/plans.md describes."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, Required, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, Required
 
+from pydantic import BeforeValidator
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+
+from layerwise.graph.factors import LABELS
 from layerwise.mesh import Mesh
 from layerwise.program.build import Choices
-from layerwise.program.saved import Fate
+from layerwise.program.saved import FATES, Fate
+from layerwise.schema import ByName, Flag, Shape, Text, at_most, checked_as, number, one_of, refuse_unknown, whole
 
+LIMIT_DIMS = 64  # and as many axes
+LIMIT_LAYERS = 100_000  # and as many points in a forecast's curves
+LIMIT_NOTES = 1000
+LIMIT_RANKS = 2**17
+LIMIT_STREAMS = 16
+OPTIMIZERS = ("sgd", "momentum", "adamw")
+MEMORY_POLICIES = ("auto", "offload_all", "offload_convolutions", "recompute_all")
+
+Seconds = Annotated[float, number(0, 1e12)]
+Change = Annotated[float, number(-1e12, 1e12)]
+Bytes = Annotated[float, number(0, 1e30)]
+Count = Annotated[int, whole(1, 2**31)]
+RankCount = Annotated[int, whole(1, LIMIT_RANKS)]
+AxisSizes = Annotated[list[Annotated[int, whole(2, LIMIT_RANKS)]], at_most(LIMIT_DIMS)]
+CutDims = Annotated[list[Annotated[int, whole(0, LIMIT_DIMS - 1)] | None], at_most(LIMIT_DIMS)]
+Degrees = Annotated[ByName[RankCount], BeforeValidator(lambda data: refuse_unknown(data, LABELS))]
 Figure = Literal[
     "forward_seconds", "backward_seconds", "transfer_seconds", "bytes_sent", "parameter_bytes", "saved_bytes",
     "recomputed_bytes", "offloaded_bytes",
@@ -14,32 +35,95 @@ Figure = Literal[
 
 
 class RunnerUp(TypedDict):
-    split: dict[str, int]
-    extra_compute_seconds: float
-    extra_transfer_seconds: float
+    split: Degrees
+    extra_compute_seconds: Change
+    extra_transfer_seconds: Change
 
 
 class PlannedLayer(TypedDict, total=False):
     """The planner writes every key. A file that was typed may have only the required ones."""
 
-    name: Required[str]
-    op: Required[str]
-    split: Required[dict[str, int]]
-    axes: Required[list[str | None]]
-    shape: Required[list[int]]
-    inputs: list[str]
-    has_rule: bool
-    measured: bool
-    sharded: bool
-    forward_seconds: float
-    backward_seconds: float
-    transfer_seconds: float
-    parameter_bytes: float
-    saved_bytes: float
-    recomputed_bytes: float
-    offloaded_bytes: float
-    bytes_sent: float
+    name: Required[Text]
+    op: Required[Text]
+    split: Required[Degrees]
+    axes: Required[Annotated[list[Annotated[str, one_of(*LABELS)] | None], at_most(LIMIT_DIMS)]]
+    shape: Required[Shape]
+    inputs: Annotated[list[Text], at_most(LIMIT_LAYERS)]
+    has_rule: Flag
+    measured: Flag
+    sharded: Flag
+    forward_seconds: Seconds
+    backward_seconds: Seconds
+    transfer_seconds: Seconds
+    parameter_bytes: Bytes
+    saved_bytes: Bytes
+    recomputed_bytes: Bytes
+    offloaded_bytes: Bytes
+    bytes_sent: Bytes
     runner_up: RunnerUp | None
+
+
+class _Named(TypedDict):
+    name: Text
+
+
+class _ClusterOutline(_Named):
+    """The cost model checks the cluster's figures when it reads them."""
+
+    nodes: RankCount
+    per_node: RankCount
+    device: _Named
+
+
+class PlanRanks(TypedDict):
+    """The fields that say how many ranks a plan is for."""
+
+    mesh: AxisSizes
+    replicas: RankCount
+    cluster: _ClusterOutline
+
+
+class _SavedOptions(TypedDict, total=False):
+    strategy: Text
+    pin: ByName[Degrees]
+    optimizer: Annotated[str, one_of(*OPTIMIZERS)]
+    memory_policy: Annotated[str, one_of(*MEMORY_POLICIES)]
+    replicas: Count | None
+    streams: Count | None
+    fragments: Count | None
+    candidates: Count | None
+    memory: Bytes | None
+    host_memory: Bytes | None
+    fuse: Flag | None
+    measure: Flag | None
+    autocast: Text | None
+
+
+class _SavedBaseline(TypedDict):
+    step_seconds: Seconds
+    peak_bytes: Bytes
+    bytes_sent: Bytes
+    fits: NotRequired[Flag]
+
+
+class _SavedSearch(TypedDict, total=False):
+    seconds: Seconds
+    total_seconds: Seconds
+    gap: Change
+    memory_gap: Change
+
+
+class _SavedForecast(TypedDict, total=False):
+    timeline: Annotated[list[tuple[Text, Text, Seconds, Seconds]], at_most(LIMIT_LAYERS)]
+    memory: Annotated[list[tuple[Seconds, Bytes]], at_most(LIMIT_LAYERS)]
+    fixed_bytes: Bytes
+    host_bytes: Bytes
+    waiting_seconds: Seconds
+    link_bytes: ByName[Bytes]
+    stream_seconds: ByName[Seconds]
+    fragment_seconds: ByName[Seconds]
+    without_rule: ByName[Annotated[float, number(0, 1.001)]]
+    measured: ByName[Flag]
 
 
 def compute_seconds(layer: PlannedLayer) -> float:
@@ -48,32 +132,32 @@ def compute_seconds(layer: PlannedLayer) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class PlanData:
-    mesh: list[int]
-    replicas: int
-    parameters: dict[str, list[int]]  # the model's, by which a plan for another model is known
-    layers: list[PlannedLayer] = field(default_factory=list)
-    storage: dict[str, list[int | None]] = field(default_factory=dict)
-    saved: dict[str, Fate] = field(default_factory=dict)
-    tight: bool = False  # a memory budget or policy shaped it
-    fuse: bool = False
-    compact: bool = False
-    streams: int | None = None  # None: timed on the device
-    fragments: int = 1
-    light_fragments: bool = False
-    interiors: bool = False
-    fallback: str | None = None  # why the model cannot be captured
+    mesh: AxisSizes
+    replicas: RankCount
+    parameters: ByName[Shape]  # the model's, by which a plan for another model is known
+    layers: Annotated[list[PlannedLayer], at_most(LIMIT_LAYERS)] = field(default_factory=list)
+    storage: ByName[CutDims] = field(default_factory=dict)
+    saved: ByName[Annotated[Fate, one_of(*FATES)]] = field(default_factory=dict)
+    tight: Flag = False  # a memory budget or policy shaped it
+    fuse: Flag = False
+    compact: Flag = False
+    streams: Annotated[int, whole(1, LIMIT_STREAMS)] | None = None  # None: timed on the device
+    fragments: Count = 1
+    light_fragments: Flag = False
+    interiors: Flag = False
+    fallback: Text | None = None  # why the model cannot be captured
 
     cluster: dict[str, Any]
-    options: dict[str, Any] = field(default_factory=dict)
-    memory_bytes: int
-    host_bytes: int = 0
-    step_seconds: float = 0
-    peak_bytes: int = 0
-    bytes_sent: int = 0
-    baselines: dict[str, dict[str, float] | None] = field(default_factory=dict)
-    search: dict[str, float] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    forecast: dict[str, Any] = field(default_factory=dict)  # the detail behind reports
+    options: Annotated[dict[str, Any], checked_as(_SavedOptions)] = field(default_factory=dict)
+    memory_bytes: Annotated[int, number(1, 1e30)]
+    host_bytes: Annotated[int, checked_as(Bytes)] = 0
+    step_seconds: Seconds = 0
+    peak_bytes: Annotated[int, checked_as(Bytes)] = 0
+    bytes_sent: Annotated[int, checked_as(Bytes)] = 0
+    baselines: ByName[Annotated[dict[str, float], checked_as(_SavedBaseline)] | None] = field(default_factory=dict)
+    search: Annotated[dict[str, float], checked_as(_SavedSearch)] = field(default_factory=dict)
+    notes: Annotated[list[Text], at_most(LIMIT_NOTES)] = field(default_factory=list)
+    forecast: Annotated[dict[str, Any], checked_as(_SavedForecast)] = field(default_factory=dict)  # for reports
     source: dict[str, Any] = field(default_factory=dict)  # the command line's model and input
 
     @property

@@ -1,109 +1,48 @@
 """Reads, checks and writes the JSON form of a plan, which docs/plans.md describes."""
 
+import contextlib
+import dataclasses
 import itertools
 import json
 import math
 import operator
 import os
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from layerwise import schema
+from pydantic import TypeAdapter
+
 from layerwise.errors import LayerwiseError
 from layerwise.files import RepeatedKeyError, read_text, without_repeats
 from layerwise.garbage import without_collection
-from layerwise.graph.factors import LABELS
 from layerwise.graph.splits import degrees
-from layerwise.json_limits import check_json
+from layerwise.json_limits import check_json, checked_members, pieces_of
 from layerwise.mesh import Mesh, prime_factors
-from layerwise.program.saved import FATES
-from layerwise.schema import Check, Mismatch, flag, list_of, mapping, number, one_of, optional, record, row, text
+from layerwise.plan.data import LIMIT_DIMS, LIMIT_LAYERS, LIMIT_NOTES, LIMIT_RANKS, PlanData, PlanRanks
+from layerwise.schema import Mismatch, plain, refuse_unknown, validated
 
 FORMAT = 1
 LIMIT_BYTES = 64 * 2**20
 LIMIT_DEPTH = 12
-LIMIT_LAYERS = 100_000  # and as many points in a forecast's curves
-LIMIT_RANKS = 2**17
-LIMIT_STREAMS = 16
-OPTIMIZERS = ("sgd", "momentum", "adamw")
-MEMORY_POLICIES = ("auto", "offload_all", "offload_convolutions", "recompute_all")
 
-_SECONDS, _CHANGE, _BYTES = number(0, 1e12), number(-1e12, 1e12), number(0, 1e30)
-_RANKS, _COUNT = number(1, LIMIT_RANKS, whole=True), number(1, 2**31, whole=True)
-_SHAPE = list_of(number(0, 2**63, whole=True), 64)
-_SPLIT = mapping(_RANKS, LABELS)
-_TOTALS = {"step_seconds": _SECONDS, "peak_bytes": _BYTES, "bytes_sent": _BYTES}
-_LAYER = record(
-    {"name": text, "op": text, "split": _SPLIT, "axes": list_of(optional(one_of(*LABELS)), 64), "shape": _SHAPE},
-    {
-        "inputs": list_of(text, LIMIT_LAYERS),
-        **dict.fromkeys(("has_rule", "measured", "sharded"), flag),
-        **dict.fromkeys(("forward_seconds", "backward_seconds", "transfer_seconds"), _SECONDS),
-        **dict.fromkeys(
-            ("parameter_bytes", "saved_bytes", "recomputed_bytes", "offloaded_bytes", "bytes_sent"), _BYTES
-        ),
-        "runner_up": optional(
-            record({"split": _SPLIT, "extra_compute_seconds": _CHANGE, "extra_transfer_seconds": _CHANGE})
-        ),
-    },
-)
-_FORECAST = {
-    "timeline": list_of(row(text, text, _SECONDS, _SECONDS), LIMIT_LAYERS),
-    "memory": list_of(row(_SECONDS, _BYTES), LIMIT_LAYERS),
-    "fixed_bytes": _BYTES,
-    "host_bytes": _BYTES,
-    "waiting_seconds": _SECONDS,
-    "link_bytes": mapping(_BYTES),
-    "stream_seconds": mapping(_SECONDS),
-    "fragment_seconds": mapping(_SECONDS),
-    "without_rule": mapping(number(0, 1.001)),
-    "measured": mapping(flag),
-}
-_OPTIONS = {
-    "strategy": text,
-    "pin": mapping(_SPLIT),
-    "optimizer": one_of(*OPTIMIZERS),
-    "memory_policy": one_of(*MEMORY_POLICIES),
-    **dict.fromkeys(("replicas", "streams", "fragments", "candidates"), optional(_COUNT)),
-    **dict.fromkeys(("memory", "host_memory"), optional(_BYTES)),
-    **dict.fromkeys(("fuse", "measure"), optional(flag)),
-    "autocast": optional(text),
-}
-_REQUIRED: dict[str, Check] = {
-    "mesh": list_of(number(2, LIMIT_RANKS, whole=True), 64),
-    "replicas": _RANKS,
-    "parameters": mapping(_SHAPE),
-    "layers": list_of(_LAYER, LIMIT_LAYERS),
-    "storage": mapping(list_of(optional(number(0, 63, whole=True)), 64)),
-    "saved": mapping(one_of(*FATES)),
-    # The cost model checks the cluster's figures when it reads them.
-    "cluster": record({"name": text, "nodes": _RANKS, "per_node": _RANKS, "device": record({"name": text})}),
-    "memory_bytes": number(1, 1e30),
-    **_TOTALS,
-}
-_OTHERS: dict[str, Check] = {
-    **dict.fromkeys(("tight", "fuse", "compact", "light_fragments", "interiors"), flag),
-    "streams": optional(number(1, LIMIT_STREAMS, whole=True)),
-    "fragments": _COUNT,
-    "fallback": optional(text),
-    "options": record({}, _OPTIONS),
-    "host_bytes": _BYTES,
-    "baselines": mapping(optional(record(_TOTALS, {"fits": flag}))),
-    "search": record({}, {"seconds": _SECONDS, "total_seconds": _SECONDS, "gap": _CHANGE, "memory_gap": _CHANGE}),
-    "notes": list_of(text, 1000),
-    "forecast": record({}, _FORECAST),
-    "source": schema.any_object,
-}
+_PLAIN, _RANKS, _PLAN = plain(LIMIT_DEPTH), TypeAdapter(PlanRanks), TypeAdapter(PlanData)
+_SMALL_BYTES = 2 * 2**20  # parsing this much takes under 100 MB
+_LONGEST_LISTS = {"mesh": LIMIT_DIMS, "parameters": LIMIT_DIMS, "storage": LIMIT_DIMS, "notes": LIMIT_NOTES}
+_TOO_MANY_DIMS = re.compile(rb'"(?:shape|axes)"\s*+:\s*+\[(?:[^,\]]*+,){%d}' % LIMIT_DIMS)
+_TOTALS = ("step_seconds", "peak_bytes", "bytes_sent")
 _LEADING = ("format", *_TOTALS, "baselines", "search", "notes", "source")
 _ONE_ENTRY_A_LINE = ("baselines", "parameters", "layers", "storage", "saved", "forecast")
 
 
 def read(path: str | os.PathLike[str]) -> Any:
     try:
-        content = read_text(path, "plan file", LIMIT_BYTES, lambda text: check_json(text, LIMIT_DEPTH, LIMIT_LAYERS))
+        content = read_text(path, "plan file", LIMIT_BYTES, _check_limits)
         with without_collection():
             return json.loads(content, object_pairs_hook=without_repeats)
     except Mismatch as error:
+        if error.path:
+            raise _refusal(f"Plan file {path}", error) from None
         problem = error.problem
     except json.JSONDecodeError as error:
         at_end = error.pos >= len(content.rstrip()) - len("false") or "\n" not in content.rstrip()[error.pos :]
@@ -117,8 +56,31 @@ def read(path: str | os.PathLike[str]) -> Any:
     raise LayerwiseError(f"Plan file {path} {problem}. Copy it again, or plan again.")
 
 
-def checked(data: Any, where: str, names: Collection[str]) -> dict[str, Any]:
-    """The fields of a plan, which `names` lists."""
+def _check_limits(data: bytes) -> None:
+    """A large file is held to every limit before it is parsed. In a small one, `checked` names the place better."""
+    members = checked_members(data, LIMIT_DEPTH, LIMIT_LAYERS)
+    if len(data) <= _SMALL_BYTES:
+        return
+    with contextlib.suppress(KeyError, json.JSONDecodeError):  # the full check explains these
+        if json.loads(bytes(members["format"][:100])) != FORMAT:
+            return
+    for key in _LONGEST_LISTS.keys() & members.keys():
+        try:
+            check_json(pieces_of(members[key]), LIMIT_DEPTH, _LONGEST_LISTS[key])
+        except Mismatch as error:
+            raise Mismatch(error.problem, key) from None
+    if _TOO_MANY_DIMS.search(members.get("layers", b"")):
+        raise Mismatch(f"has a shape or axes over the limit of {LIMIT_DIMS} entries", "layers")
+    with contextlib.suppress(KeyError, json.JSONDecodeError, UnicodeError):
+        _check_mesh({key: json.loads(bytes(members[key][:_SMALL_BYTES])) for key in PlanRanks.__annotations__})
+
+
+def _refusal(where: str, error: Mismatch) -> LayerwiseError:
+    return LayerwiseError(f"{where}: {error.field or 'it'} {error.problem}. Correct it, or plan again.")
+
+
+def checked(data: Any, where: str) -> dict[str, Any]:
+    """The fields of a plan, as they are given."""
     if not isinstance(data, dict) or "format" not in data or ("per_node" in data and "layers" not in data):
         raise LayerwiseError(f"{where} is not a plan. Write one with `layerwise plan -o FILE` or `Plan.save`.")
     if type(data["format"]) is int and data["format"] > FORMAT:
@@ -130,23 +92,24 @@ def checked(data: Any, where: str, names: Collection[str]) -> dict[str, Any]:
         if type(data["format"]) is not int or data["format"] < 1:
             raise Mismatch(f"must be a whole number such as {FORMAT}, not {data['format']!r:.40}", "format")
         fields = {key: value for key, value in data.items() if key != "format"}
-        for key in (key for key in fields if key not in names):
-            schema.unknown(str(key), names)
-        short = {key: value for key, value in fields.items() if key not in _ONE_ENTRY_A_LINE}  # the rest takes seconds
-        schema.plain(LIMIT_DEPTH)(short)
-        record({key: _REQUIRED[key] for key in ("mesh", "replicas", "cluster")}, _OTHERS)(short)
+        refuse_unknown(fields, [field.name for field in dataclasses.fields(PlanData)])
         mesh = _check_mesh(fields)
-        schema.plain(LIMIT_DEPTH)(fields)
-        record(_REQUIRED, _OTHERS)(fields)
+        for key in ("layers", "storage", "saved", *_TOTALS):  # only a plan that is made in code has defaults for these
+            if key not in fields:
+                raise Mismatch("is missing", key)
+        with without_collection():
+            validated(_PLAIN, fields)
+            validated(_PLAN, fields)
         _check_layers(fields, mesh)
         _check_storage(fields, mesh)
         _check_forecast(fields.get("forecast", {}))
     except Mismatch as error:
-        raise LayerwiseError(f"{where}: {error.field or 'it'} {error.problem}. Correct it, or plan again.") from None
+        raise _refusal(where, error) from None
     return fields
 
 
 def _check_mesh(fields: Mapping[str, Any]) -> Mesh:
+    validated(_RANKS, fields)
     mesh, cluster = Mesh(tuple(fields["mesh"])), fields["cluster"]
     for axis, size in enumerate(mesh.sizes):
         if prime_factors(size) != (size,):

@@ -32,7 +32,7 @@ def assert_holds(now, then):
         for pair in zip(now, then, strict=True):
             assert_holds(*pair)
     else:
-        assert now == pytest.approx(then, rel=1e-9)
+        assert now == (pytest.approx(then, rel=1e-9, abs=0) if isinstance(then, float) else then)
 
 
 def test_no_release_is_lost():
@@ -73,7 +73,9 @@ def resume(release, options):
 def test_a_checkpoint_resumes_as_the_release_went_on(ranks, release, own_plan):
     options = {"plan": release / "plan.json"} if own_plan else {"cluster": "cpu:2", "strategy": "data"}
     expected = read(release / "expected.json")
-    assert_holds(ranks(2).run(resume, release, options)[0], {key: expected[key] for key in ("saved", "resumed")})
+    found = ranks(2).run(resume, release, options)[0]
+    assert found["saved"] == expected["saved"]
+    torch.testing.assert_close(found["resumed"], expected["resumed"], rtol=1e-9, atol=1e-9)
 
 
 def offered():

@@ -46,6 +46,16 @@ def test_reads_what_editors_save(tmp_path, encoding):
     assert read_text(tmp_path / "f", "file", 100) == "a = 5 \u00b5s\nb\n"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize(
+    "line", ["\x1b[36m(head, rank=0)\x1b[0m  1024  256  float  sum  -1  5 \u00b5s", "# \u20ac \u00a9 \u00b0"]
+)
+def test_text_need_not_look_like_prose(tmp_path, encoding, line):
+    text = f"{line}\ngpus = 'h100:8'\n" * 50
+    (tmp_path / "f").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "f", "file", 10_000) == text
+
+
 @pytest.mark.parametrize(
     ("data", "message"), [(b"x" * 101, "limit of 100 B"), (b" \n", "empty"), (gzip.compress(b"a", mtime=0), "not text")]
 )

@@ -23,11 +23,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 
 from layerwise import schema
 from layerwise.errors import LayerwiseError
-from layerwise.files import PIECE_BYTES, sync
-from layerwise.json_limits import check_json
+from layerwise.files import sync
+from layerwise.json_limits import PIECE_BYTES, check_json
 from layerwise.units import format_bytes
 
 FORMAT = 1
@@ -39,7 +40,7 @@ LIMIT_DEPTH = 12
 _DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
 _DATA_FILE = re.compile(r"objects\.pt|\.metadata(\.tmp)?|__\d+_\d+\.distcp")
 _OPENING = re.compile(rb'\W*format":\s*(\d{1,9}),\s*"sha256":\s*"(?:\w+\W+content\W+data\W+(data-[0-9a-f]{16})")?')
-_SHAPE = schema.list_of(schema.number(0, 2**63 - 1, whole=True), 64)
+_SHAPE = TypeAdapter(schema.Shape)
 
 
 class Draft:
@@ -215,7 +216,7 @@ def _check_content(content: Mapping[str, Any]) -> None:
     if not set(content["aliases"].values()) <= content["tensors"].keys():
         raise schema.Mismatch("ties a weight to one that it lacks")
     for entry in content["tensors"].values():
-        _SHAPE(entry["shape"])
+        schema.validated(_SHAPE, entry["shape"])
         if not isinstance(vars(torch).get(entry["dtype"]), torch.dtype):
             raise schema.Mismatch(f"has the dtype {entry['dtype']!r:.40}, which this torch lacks")
 

@@ -17,6 +17,7 @@ from layerwise.launch.commands.terminal import print_plan
 from layerwise.launch.report import page, tables, trace
 from layerwise.launch.report.what_if import WhatIf, cluster_of
 from layerwise.mesh import chunks
+from layerwise.plan import data as plan_data
 from layerwise.plan import file as plan_file
 from layerwise.search.memory.fates import POLICIES
 from layerwise.search.options import MOST_STREAMS
@@ -155,14 +156,35 @@ def test_a_file_over_the_size_limit_is_refused(tmp_path):
         Plan.load(tmp_path / "large.json")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    ("path", "value", "words"),
+    [
+        (["mesh"], [2] * 18, "mesh has 262,144 ranks, over the limit"),
+        (["cluster", "nodes"], 2**18, "cluster.nodes must be a whole number from 1 to 131072"),
+        (["notes"], [""] * 1001, "notes has a list over the limit of 1,000"),
+        (["parameters", "5.weight"], [1] * 65, "parameters has a list over the limit of 64"),
+        (["layers", 1, "shape"], [1] * 65, "layers has a shape or axes over the limit of 64"),
+    ],
+)
+def test_a_large_file_past_a_limit_is_never_parsed(tmp_path, monkeypatch, encoding, path, value, words):
+    padding = {"source": {"mesh": [999, 999], "text": '\u2022\\"{,' * 300_000}}
+    for name, data in (("good", json.loads(TEXT)), ("bad", edited(path, value))):
+        (tmp_path / name).write_text(json.dumps(padding | data | padding, ensure_ascii=False), encoding)
+    assert Plan.load(tmp_path / "good").source == padding["source"]
+    monkeypatch.setattr(plan_file, "without_repeats", lambda pairs: pytest.fail("it was parsed"))
+    with pytest.raises(LayerwiseError, match=words):
+        Plan.load(tmp_path / "bad")
+
+
 @pytest.mark.parametrize("holder", ["forecast", "search", "options"])
 def test_detail_has_room_for_later_keys(holder):
     assert getattr(Plan.from_dict(edited([holder, "later"], {"a": [1]})), holder)["later"] == {"a": [1]}
 
 
 def test_the_checks_and_the_manual_know_what_the_planner_does():
-    assert (set(plan_file.OPTIMIZERS), set(plan_file.MEMORY_POLICIES)) == (set(OPTIMIZERS), set(POLICIES))
-    assert (plan_file.LIMIT_RANKS, plan_file.LIMIT_STREAMS) == (MAX_RANKS, MOST_STREAMS)
+    assert (set(plan_data.OPTIMIZERS), set(plan_data.MEMORY_POLICIES)) == (set(OPTIMIZERS), set(POLICIES))
+    assert (plan_data.LIMIT_RANKS, plan_data.LIMIT_STREAMS) == (MAX_RANKS, MOST_STREAMS)
     documented = set(re.findall(r"`(\w+)`", (Path(__file__).parents[3] / "docs" / "plans.md").read_text("utf-8")))
     assert {field.name for field in dataclasses.fields(Plan)} <= documented
 
