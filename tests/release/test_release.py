@@ -16,6 +16,7 @@ OPTIONS = {
     "host_memory": 0, "memory_policy": "auto", "fuse": False, "streams": 1, "fragments": 1, "measure": False,
     "candidates": 10,
 }  # fmt: skip
+UNDOCUMENTED = {("layerwise.Rule", name) for name in ("completes", "all_replicas", "names")}  # layerwise fills these in
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
@@ -89,6 +90,8 @@ def test_signatures_and_flags_stay(ranks, release):
     now, then = ranks(2).run(offered)[0], read(release / "expected.json")
     for name in then.keys() - {"saved", "resumed"}:
         for parameter, (place, default) in then[name].items():
+            if (name, parameter) in UNDOCUMENTED:
+                continue
             place_now, default_now = now[name][parameter]
             assert place in (None, place_now) and default in ("required", default_now), (name, parameter)
         required = {parameter for parameter, (_, default) in now[name].items() if default == "required"}
