@@ -19,7 +19,9 @@ Content = str | Callable[[BinaryIO], object]  # text, or a function that writes 
 
 # By preference, since almost any bytes are also UTF-16 without a mark, and almost any UTF-8 is also cp1252.
 _ENCODINGS = {"utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1, "utf_16_le": 2, "utf_16_be": 2}
-_MOST_MESS = 1.5  # charset-normalizer's default of 0.2 suits prose: a log with colour codes scores over 1
+# charset-normalizer's defaults suit prose. It scores any sample that holds a colour code as 1, in whatever encoding, so
+# a log needs a threshold above that, and samples short enough that some hold none.
+_SAMPLING: dict[str, Any] = {"threshold": 1.5, "steps": 32, "chunk_size": 16}
 _NO_ROOM = {
     errno.ENOSPC: "the disk is full",
     errno.EDQUOT: "the disk is full, as far as your quota goes",
@@ -46,7 +48,7 @@ def read_text(path: File, what: str, limit_bytes: int, check: Callable[[bytes], 
         raise LayerwiseError(f"The {what} {path} is over the limit of {format_bytes(limit_bytes)}. Check the path.")
     if check:
         check(data)
-    found = from_bytes(data, threshold=_MOST_MESS, cp_isolation=list(_ENCODINGS), preemptive_behaviour=False)
+    found = from_bytes(data, cp_isolation=list(_ENCODINGS), preemptive_behaviour=False, **_SAMPLING)
     if not found:
         raise LayerwiseError(f"The {what} {path} is not text. Unpack it if it is compressed, or save it as UTF-8.")
     text = str(min(found, key=lambda match: _ENCODINGS[match.encoding]))

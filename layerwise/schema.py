@@ -100,8 +100,10 @@ def _tag(value: object) -> str:
 def plain(levels: int) -> SchemaValidator:
     """What JSON holds and UTF-8 can write, nested at most `levels` deep."""
     text = _expecting("valid Unicode text", core_schema.str_schema(min_length=0, strict=True))
-    finite = [core_schema.is_instance_schema(float), core_schema.float_schema(allow_inf_nan=False)]
-    other = core_schema.union_schema([core_schema.is_instance_schema(int | None), core_schema.chain_schema(finite)])
+    finite = core_schema.chain_schema(
+        [core_schema.is_instance_schema(float), core_schema.float_schema(allow_inf_nan=False)]
+    )
+    other = core_schema.union_schema([core_schema.is_instance_schema(int | None), finite])
     leaves = {_TAGS[str]: text, _TAGS[object]: _expecting("text or a finite number", other)}
     too_deep = _expecting(f"nested no deeper than the limit of {levels} levels", core_schema.none_schema())
     containers = dict.fromkeys((_TAGS[dict], _TAGS[list]), too_deep)
