@@ -3,36 +3,50 @@
 import math
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, overload
+from typing import Annotated, Any, overload
 
 import numpy as np
+from pydantic import TypeAdapter
 
-from layerwise.cost_model.cluster.collectives import MAX_RANKS, Array, Curve, Link, Size, bytes_sent
+from layerwise.cost_model.cluster.collectives import MAX_RANKS, Array, Curves, Link, RankCount, Size, bytes_sent
 from layerwise.cost_model.cluster.device import Device
-from layerwise.cost_model.cluster.fields import Fields, explained, require
-from layerwise.cost_model.cluster.tables import FORMAT, read_cluster_fields
+from layerwise.cost_model.cluster.fields import (
+    LENIENT,
+    Fields,
+    Switch,
+    Time,
+    Words,
+    explained,
+    folded,
+    require,
+    table_of,
+)
 from layerwise.cost_model.simulate import constants
 from layerwise.errors import LayerwiseError
-from layerwise.schema import Mismatch
+from layerwise.schema import Mismatch, number, validated, whole
 
 __all__ = ["FORMAT", "Cluster", "Device", "Link"]
+
+FORMAT = 1
 
 
 @dataclass(frozen=True)
 class Cluster:
-    name: str
-    device: Device
-    nodes: int
-    per_node: int
-    node: Link  # between the ranks of one node
-    network: Link  # between nodes, through one card
+    name: Words
+    device: Annotated[Device, table_of(Device)]
+    nodes: RankCount
+    per_node: RankCount
+    node: Annotated[Link, table_of(Link)]  # between the ranks of one node
+    # Between nodes, through one card. A file gives `cards` in this table.
+    network: Annotated[Link, table_of(Link, cards=Annotated[float, number(1, 1024), LENIENT])]
     cards: float | None = None  # network cards of a node; None is one for each rank
-    slots: int = 8  # the most ranks that `resized` puts on a node
-    host_latency_seconds: float = 2e-4  # the ranks exchange a few integers on gloo
-    cpu_seconds_per_byte: float = 0.0  # compute time that a rank loses for each byte it sends
-    cpu_seconds_per_call: float = 0.0  # and for each collective, whatever its size
-    parameter_server: bool = False
-    runs: tuple[Curve, ...] = ()  # measured on groups that use both tiers at once
+    slots: RankCount = 8  # the most ranks that `resized` puts on a node
+    host_latency_seconds: Time = 2e-4  # the ranks exchange a few integers on gloo
+    # The compute time that a rank loses for each byte it sends, and for each collective of any size.
+    cpu_seconds_per_byte: Annotated[float, number(0, 1e-3), LENIENT] = 0.0
+    cpu_seconds_per_call: Annotated[float, number(0, 10), LENIENT] = 0.0
+    parameter_server: Switch = False
+    runs: Curves = ()  # measured on groups that use both tiers at once
 
     @property
     def ranks(self) -> int:
@@ -196,7 +210,7 @@ class Cluster:
     @staticmethod
     def from_dict(data: object, where: str = "cluster") -> "Cluster":
         with explained(lambda path: where):
-            return Cluster.read(read_cluster_fields(data), None)
+            return Cluster.read(checked_fields(data), None)
 
     @staticmethod
     def read(given: Fields, base: "Cluster | None") -> "Cluster":
@@ -215,13 +229,24 @@ class Cluster:
         fields["device"] = Device.read(given.get("device", {}), base.device if base else None)
         fields["node"] = Link.read(given.get("node", {}), base.node if base else None, "node")
         fields["network"] = Link.read(network, base.network if base else None, "network")
-        fields["runs"] = tuple(given.get("runs", ()))
         cluster = Cluster(**fields)
         if cluster.runs and not cluster.network.curves:
             raise Mismatch("were measured on another network than the one typed here. Remove them", "runs")
         if not all(1 < run.nodes < run.ranks for run in cluster.runs):
             raise Mismatch("must each have several nodes, with several ranks on each", "runs")
         return cluster
+
+
+_VERSION: TypeAdapter[Any] = TypeAdapter(dict[str, Annotated[int, whole(1, 10**9), LENIENT]])
+_WRITTEN: TypeAdapter[Any] = TypeAdapter(Annotated[Cluster, table_of(Cluster, cards=None, format=Any)])
+_TYPED: TypeAdapter[Any] = TypeAdapter(Annotated[Cluster, table_of(Cluster, cards=None, format=Any, gpus=Words)])
+
+
+def checked_fields(data: object, from_file: bool = False) -> Fields:
+    """The fields that `data` gives. Only a file may name a preset, under `gpus`."""
+    if (version := validated(_VERSION, {"format": folded(data).get("format", FORMAT)})["format"]) > FORMAT:
+        raise Mismatch(f"is {version}, but this layerwise reads up to format {FORMAT}. Upgrade layerwise", "format")
+    return {key: value for key, value in validated(_TYPED if from_file else _WRITTEN, data).items() if key != "format"}
 
 
 def shape_name(nodes: int, per_node: int) -> str:

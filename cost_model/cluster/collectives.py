@@ -13,12 +13,11 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import AfterValidator, FailFast
-from typing_extensions import TypedDict
 
-from layerwise.cost_model.cluster.fields import LENIENT, Fields, Rate, Switch, Time, Words, as_typed, fold, require
+from layerwise.cost_model.cluster.fields import LENIENT, Fields, Rate, Switch, Time, Words, fold, require, table_of
 from layerwise.cost_model.simulate import constants
 from layerwise.errors import LayerwiseError
-from layerwise.schema import Mismatch, number, whole
+from layerwise.schema import Mismatch, checked_as, number, whole
 
 Kind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -26,6 +25,7 @@ Array = NDArray[np.float64]
 Size = TypeVar("Size", float, Array)
 
 MAX_RANKS = 2**17
+RankCount = Annotated[int, whole(1, MAX_RANKS), LENIENT]
 _SMALL_BYTES = 2**16  # a curve that starts at or below this shows the latency itself
 _FAR_BYTES = 1e24  # a last point, so that interpolation also extrapolates
 
@@ -67,11 +67,11 @@ def hops(kind: str, ranks: int) -> float:
 class Curve:
     """Times of one collective over one group, by ascending size."""
 
-    kind: Kind
-    ranks: int
-    nodes: int
-    sizes_bytes: tuple[float, ...]
-    seconds: tuple[float, ...]
+    kind: Annotated[Kind, checked_as(Words)]
+    ranks: Annotated[int, whole(2, MAX_RANKS), LENIENT]
+    nodes: RankCount
+    sizes_bytes: Annotated[tuple[Annotated[float, number(1e-6, 1e18)], ...], FailFast()]
+    seconds: Annotated[tuple[Annotated[float, number(1e-9, 1e6)], ...], FailFast()]
 
     @cached_property
     def peak_bytes_per_second(self) -> float:
@@ -93,35 +93,14 @@ class Curve:
             raise Mismatch(f"must be one of {', '.join(KINDS)}", "kind")
         if nodes > ranks:
             raise Mismatch(f"must be a number from 1 to {ranks}, not {nodes}", "nodes")
-        if not sizes or sizes != sorted(set(sizes)):
+        if not sizes or list(sizes) != sorted(set(sizes)):
             raise Mismatch("must be a list of sizes that ascend", "sizes_bytes")
         if len(sizes) != len(seconds):
             raise Mismatch(f"has {len(seconds)} times for {len(sizes)} sizes", "seconds")
         return Curve(kind, ranks, nodes, tuple(map(float, sizes)), tuple(map(float, seconds)))
 
 
-RankCount = Annotated[int, whole(1, MAX_RANKS), LENIENT]
-
-
-class CurveFields(TypedDict):
-    kind: Words
-    ranks: Annotated[int, whole(2, MAX_RANKS), LENIENT]
-    nodes: RankCount
-    sizes_bytes: Annotated[list[Annotated[float, number(1e-6, 1e18)]], FailFast()]
-    seconds: Annotated[list[Annotated[float, number(1e-9, 1e6)]], FailFast()]
-
-
-Curves = Annotated[list[Annotated[CurveFields, as_typed(CurveFields), AfterValidator(Curve.read)]], FailFast()]
-
-
-class LinkFields(TypedDict, total=False):
-    bytes_per_second: Rate
-    hop_seconds: Time
-    launch_seconds: Time
-    source: Words
-    measured: Switch
-    shared: Switch
-    curves: Curves
+Curves = Annotated[tuple[Annotated[Curve, table_of(Curve, complete=True), AfterValidator(Curve.read)], ...], FailFast()]
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,13 +119,13 @@ class CollectiveTime:
 class Link:
     """A tier of links, as one rank sees it in one direction."""
 
-    bytes_per_second: float
-    hop_seconds: float
-    launch_seconds: float
-    source: str
-    measured: bool = False  # on the user's own machines, which a preset's curves were not
-    shared: bool = False  # one bus, which groups that run at once divide
-    curves: tuple[Curve, ...] = ()
+    bytes_per_second: Rate
+    hop_seconds: Time
+    launch_seconds: Time
+    source: Words
+    measured: Switch = False  # on the user's own machines, which a preset's curves were not
+    shared: Switch = False  # one bus, which groups that run at once divide
+    curves: Curves = ()
 
     def with_curves(self, curves: Iterable[Curve], source: str, measured: bool) -> "Link":
         curves = tuple(curves)
@@ -237,7 +216,7 @@ class Link:
     def read(given: Fields, base: "Link | None", tier: str) -> "Link":
         """The `given` fields laid over `base`. A typed bandwidth replaces the base's curves."""
         figures = ("bytes_per_second", "hop_seconds", "launch_seconds")
-        curves, has_rate = tuple(given.get("curves", ())), "bytes_per_second" in given
+        curves, has_rate = given.get("curves", ()), "bytes_per_second" in given
         if curves and has_rate:
             raise Mismatch("would have no effect beside measured curves. Remove one or the other", tier, "bandwidth")
         changed = curves or not given.keys().isdisjoint(figures)

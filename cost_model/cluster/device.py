@@ -5,13 +5,15 @@ from typing import Annotated, Any
 
 import torch
 from pydantic import BeforeValidator
-from typing_extensions import TypedDict
 
 from layerwise.cost_model.cluster.fields import TYPED, Fields, Flops, Memory, Rate, Switch, Time, Words, require
 from layerwise.schema import one_of
 
 
-class DeviceFields(TypedDict, total=False):
+@dataclass(frozen=True)
+class Device:
+    """A GPU, or one rank's share of a CPU. Rates are a data sheet's peaks, or if `measured`, the best seen."""
+
     name: Words
     kind: Annotated[str, one_of("cuda", "cpu"), BeforeValidator(lambda kind: str(kind).strip().lower())]
     memory_bytes: Memory
@@ -20,33 +22,11 @@ class DeviceFields(TypedDict, total=False):
     tf32_flops_per_second: Flops
     fp16_flops_per_second: Flops
     bf16_flops_per_second: Flops
-    memory_bytes_per_second: Rate
-    host_bytes_per_second: Rate
-    kernel_seconds: Time
+    memory_bytes_per_second: Rate  # reads plus writes
+    host_bytes_per_second: Rate  # pinned copies, one direction; on a CPU, copies into pages fresh from the system
+    kernel_seconds: Time  # the least time of a kernel in a CUDA graph, or of an operator on CPU
     source: Words
-    measured: Switch
-
-
-FIGURES = tuple(name for name in DeviceFields.__annotations__ if name in TYPED)
-
-
-@dataclass(frozen=True)
-class Device:
-    """A GPU, or one rank's share of a CPU. Rates are a data sheet's peaks, or if `measured`, the best seen."""
-
-    name: str
-    kind: str  # "cuda" or "cpu"
-    memory_bytes: int
-    fp64_flops_per_second: float
-    fp32_flops_per_second: float
-    tf32_flops_per_second: float
-    fp16_flops_per_second: float
-    bf16_flops_per_second: float
-    memory_bytes_per_second: float  # reads plus writes
-    host_bytes_per_second: float  # pinned copies, one direction; on a CPU, copies into pages fresh from the system
-    kernel_seconds: float  # the least time of a kernel in a CUDA graph, or of an operator on CPU
-    source: str
-    measured: bool = False
+    measured: Switch = False
 
     def flops_per_second(self, dtype: torch.dtype, tf32: bool = False) -> float:
         """The rate of a large matrix product."""
@@ -71,3 +51,6 @@ class Device:
         if base and "source" not in given and any(getattr(base, name) != fields[name] for name in FIGURES):
             fields["source"] = f"cluster file, over {base.source}"
         return Device(**fields)
+
+
+FIGURES = tuple(name for name in Device.__annotations__ if name in TYPED)

@@ -8,9 +8,10 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, GetPydanticSchema
 from pydantic_core import core_schema
+from typing_extensions import TypedDict
 
 from layerwise.errors import LayerwiseError
-from layerwise.schema import Key, Mismatch, described, number, suggestion
+from layerwise.schema import Key, Mismatch, checked_as, described, number, suggestion
 from layerwise.units import parse_bytes, parse_flops, parse_rate, parse_seconds
 
 Fields = dict[str, Any]
@@ -58,15 +59,11 @@ def _printable(value: object) -> object:
     return "".join(c if c.isprintable() else " " for c in value).strip() if isinstance(value, str) else value
 
 
-def _in_range(unit: Unit) -> GetPydanticSchema:
-    return number(unit.low, unit.high)
-
-
 LENIENT = BeforeValidator(_as_number)
-Memory = Annotated[float, _in_range(BYTES), LENIENT]
-Rate = Annotated[float, _in_range(RATE), LENIENT]
-Time = Annotated[float, _in_range(TIME), LENIENT]
-Flops = Annotated[float, _in_range(FLOPS), LENIENT]
+Memory = Annotated[int, number(BYTES.low, BYTES.high), LENIENT]
+Rate = Annotated[float, number(RATE.low, RATE.high), LENIENT]
+Time = Annotated[float, number(TIME.low, TIME.high), LENIENT]
+Flops = Annotated[float, number(FLOPS.low, FLOPS.high), LENIENT]
 Switch = Annotated[bool, described("true or false, without quotes", core_schema.bool_schema(strict=True))]
 _SHORT_TEXT = core_schema.str_schema(max_length=LIMIT_CHARACTERS, strict=True)
 Words = Annotated[
@@ -92,10 +89,11 @@ def folded(data: object) -> Fields:
     return {name: value for name, value in table.items() if value is not None}
 
 
-def as_typed(kind: Any) -> BeforeValidator:
-    """Brings a table as people type it to the fields of the TypedDict `kind`."""
-    short = {TYPED[name][0]: name for name in kind.__annotations__ if name in TYPED}
-    known = [*short, *kind.__annotations__]
+def table_of(kind: type, complete: bool = False, **changes: Any) -> GetPydanticSchema:
+    """Reads some of the fields of the dataclass `kind` as people type them. `changes` adds types, or None removes."""
+    types = {name: own for name, own in (kind.__annotations__ | changes).items() if own is not None}
+    short = {TYPED[name][0]: name for name in types if name in TYPED}
+    known = [*short, *types]
 
     def convert(data: object) -> Fields:
         table = folded(data)
@@ -110,7 +108,8 @@ def as_typed(kind: Any) -> BeforeValidator:
                 table[name] = _figure(key, table.pop(key), TYPED[name][1])
         return table
 
-    return BeforeValidator(convert)
+    fields = TypedDict("fields", types, total=complete)  # type: ignore[misc]
+    return checked_as(Annotated[fields, BeforeValidator(convert)])
 
 
 def _figure(key: str, value: object, unit: Unit) -> float:

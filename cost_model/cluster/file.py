@@ -8,10 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from layerwise.cost_model.cluster import Cluster
+from layerwise.cost_model.cluster import Cluster, checked_fields
 from layerwise.cost_model.cluster.fields import BYTES, FLOPS, LIMIT_CHARACTERS, RATE, TIME, TYPED, explained, fold
 from layerwise.cost_model.cluster.presets import preset_cluster
-from layerwise.cost_model.cluster.tables import read_cluster_fields
 from layerwise.errors import LayerwiseError
 from layerwise.files import read_text, without_repeats, write_text
 from layerwise.schema import Key, Mismatch
@@ -46,7 +45,7 @@ def load_cluster(spec: str | os.PathLike[str] | Cluster) -> Cluster:
         return preset_cluster(spec)
     text = _FENCE.sub("", read_text(spec, "cluster file", LIMIT_BYTES))
     with explained(lambda keys: _place(text, str(spec), keys)):
-        given, base = read_cluster_fields(_parse(text, str(spec)), from_file=True), None
+        given, base = checked_fields(_parse(text, str(spec)), from_file=True), None
         if preset := given.pop("gpus", ""):
             try:
                 base = replace(preset_cluster(preset), name=Path(spec).stem)
