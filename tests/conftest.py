@@ -11,7 +11,10 @@ _cache = tempfile.TemporaryDirectory(prefix="layerwise-cache-")
 os.environ.update(OMP_NUM_THREADS="1", LAYERWISE_CACHE=_cache.name)
 
 
-def pytest_collection():
+def pytest_collection(session):
+    if session.config.args_source is pytest.Config.ArgsSource.TESTPATHS:  # the whole suite imports these anyway
+        for name in ("timm", "transformers", "hypothesis", "layerwise.launch.commands.cli"):
+            importlib.import_module(name)
     importlib.import_module("preload")
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from beside_ddp import SHAPE, beside_ddp, hooked, mine, network, stepped
 from same_as_ddp import Lambda, loss_of, rank, train_both, wrap
-from thinning import in_turn
+from thinning import in_turn, soak
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
@@ -351,7 +351,7 @@ def test_torch_compile_may_stay(ranks):
     ranks(2).run(is_compiled_too, strategy="owt")
 
 
-@pytest.mark.parametrize("case", [accumulates, accumulates_across_fallbacks, parameters_in_the_loss])
+@pytest.mark.parametrize("case", [soak(accumulates), accumulates_across_fallbacks, parameters_in_the_loss])
 def test_on_two_axes(ranks, case):
     ranks(4).run(case, strategy="random:1")
 

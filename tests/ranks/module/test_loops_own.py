@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from beside_ddp import beside_ddp, hooked, mine, network, stepped
 from same_as_ddp import Lambda, assert_close, loss_of, rank, wrap
-from thinning import in_turn
+from thinning import in_turn, soak
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -216,7 +216,7 @@ def test_under_two_plans(ranks, case, plan):
     ranks(2).run(case, **PLANS[plan])
 
 
-@pytest.mark.parametrize("case", [buffers_follow_ddps_timing, weighs_a_loss_by_its_gradient])
+@pytest.mark.parametrize("case", [soak(buffers_follow_ddps_timing), weighs_a_loss_by_its_gradient])
 def test_on_two_axes(ranks, case):
     ranks(4).run(case, strategy="random:1")
 

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 from stored import Stored, assert_same, network, train
+from thinning import soak
 
 from layerwise import LayerwiseError
 from layerwise.runtime.checkpoint import load, save
@@ -12,6 +13,7 @@ from layerwise.runtime.optimizers import CHECKED_IN_TIMM
 from layerwise.runtime.ranks.groups import world
 
 EXCHANGE = {"Adafactor", "AdafactorBigVision", "AdamP", "Lamb", "Lars", "Mars", "Muon", "NvNovoGrad", "SGDP"}
+FEW = ("AdafactorBigVision", "AdamP", "Lamb", "Lion", "Lookahead", "Muon", "SGDW")
 OTHER_SETTINGS = {  # each is tried on the optimizers that have it
     "foreach": True, "caution": True, "nesterov": True, "momentum": 0.9, "amsgrad": True, "centered": True,
     "trust_clip": True, "min_dim_size_to_factor": 2, "algo": "adamuon", "conv_mode": "batched",
@@ -26,10 +28,10 @@ def build(name, model, settings):
     return getattr(timm.optim, name)(model.parameters(), lr=0.01, weight_decay=0.1, **settings)
 
 
-def equal_to_whole(folder):
+def equal_to_whole(folder, names):
     import timm.optim
 
-    for name in CHECKED_IN_TIMM:
+    for name in names:
         has = inspect.signature(getattr(timm.optim, name)).parameters
         for settings in ({}, {key: value for key, value in OTHER_SETTINGS.items() if key in has}):
             if name == "AdafactorBigVision":
@@ -52,5 +54,6 @@ def equal_to_whole(folder):
         train(model, timm.optim.Adahessian(model.parameters()), [0])
 
 
-def test_timms_optimizers(ranks, tmp_path):
-    ranks(2).run(equal_to_whole, tmp_path)
+@pytest.mark.parametrize("names", [FEW, soak(CHECKED_IN_TIMM)], ids=["few", "all"])
+def test_timms_optimizers(ranks, tmp_path, names):
+    ranks(2).run(equal_to_whole, tmp_path, names)
