@@ -5,17 +5,23 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
 import layerwise
 
 PACKAGE = Path(layerwise.__file__).parent
-TREES = {
-    path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_bytes())
-    for pattern in ("*.py", "*/**/*.py")  # `**` alone does not enter the folders that are links
-    for path in PACKAGE.glob(pattern)
-}
+
+
+@pytest.fixture(scope="module")
+def trees():
+    """A fixture, since a capture in any other test may search the whole heap, and these would be most of it."""
+    return {
+        path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_bytes())
+        for pattern in ("*.py", "*/**/*.py")  # `**` alone does not enter the folders that are links
+        for path in PACKAGE.glob(pattern)
+    }
 
 
 def type_names(tree):
@@ -27,9 +33,9 @@ def type_names(tree):
             yield from re.findall(r"^[A-Z][a-z]\w*$", ast.unparse(node.targets[0]))
 
 
-def test_the_name_of_a_type_has_one_meaning():
+def test_the_name_of_a_type_has_one_meaning(trees):
     homes = defaultdict(list)
-    for path, tree in TREES.items():
+    for path, tree in trees.items():
         for name in type_names(tree):
             homes[name].append(path)
     assert homes["Rule"] == ["graph/factors.py"] and homes["Cluster"][0].startswith("cost_model/")
@@ -54,8 +60,8 @@ def operator_tests(tree):
             yield ast.unparse(node)
 
 
-def test_only_the_rules_tell_operators_apart():
-    found = {(path, text) for path, tree in TREES.items() for text in operator_tests(tree)}
+def test_only_the_rules_tell_operators_apart(trees):
+    found = {(path, text) for path, tree in trees.items() for text in operator_tests(tree)}
     assert ("graph/rules/patterns.py", "layer.op is aten.cat.default") in found
     assert {(path, text) for path, text in found if not path.startswith("graph/rules/")} == {
         ("graph/analysis.py", "counts[layer.op_name]"),  # numbers the layers' names
@@ -77,7 +83,7 @@ def private_torch_names(tree):
             yield from insides.intersection(each.attr for each in ast.walk(node) if isinstance(each, ast.Attribute))
 
 
-def test_private_torch_names_stand_in_one_package():
-    found = {(path, name) for path, tree in TREES.items() for name in private_torch_names(tree)}
+def test_private_torch_names_stand_in_one_package(trees):
+    found = {(path, name) for path, tree in trees.items() for name in private_torch_names(tree)}
     assert {("_torch/__init__.py", "torch.utils._pytree"), ("_torch/modules.py", "_buffers")} <= found
     assert {(path, name) for path, name in found if not path.startswith("_torch/")} == set()
