@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import torch
 from pydantic import BeforeValidator
 
-from layerwise.cost_model.cluster.fields import TYPED, Fields, Flops, Memory, Rate, Switch, Time, Words, require
+from layerwise.cost_model.cluster.fields import TYPED, Fields, Flops, MemoryBytes, Rate, Switch, Time, Words, require
 from layerwise.schema import one_of
 
 
@@ -16,7 +16,7 @@ class Device:
 
     name: Words
     kind: Annotated[str, one_of("cuda", "cpu"), BeforeValidator(lambda kind: str(kind).strip().lower())]
-    memory_bytes: Memory
+    memory_bytes: MemoryBytes
     fp64_flops_per_second: Flops
     fp32_flops_per_second: Flops
     tf32_flops_per_second: Flops

@@ -60,7 +60,7 @@ def _printable(value: object) -> object:
 
 
 LENIENT = BeforeValidator(_as_number)
-Memory = Annotated[int, number(BYTES.low, BYTES.high), LENIENT]
+MemoryBytes = Annotated[int, number(BYTES.low, BYTES.high), LENIENT]
 Rate = Annotated[float, number(RATE.low, RATE.high), LENIENT]
 Time = Annotated[float, number(TIME.low, TIME.high), LENIENT]
 Flops = Annotated[float, number(FLOPS.low, FLOPS.high), LENIENT]

@@ -18,7 +18,7 @@ from layerwise.launch.models.sources import Input, autocast, check_amp, lay_out,
 from layerwise.launch.training import pretrained, result
 from layerwise.launch.training.datasets import Data, digits, open_data
 from layerwise.launch.training.image_tree import some
-from layerwise.launch.training.images import Shape
+from layerwise.launch.training.images import ImageShape
 from layerwise.launch.training.trainer import Recipe, Trainer, small_cnn
 from layerwise.plan.text import printable
 from layerwise.runtime.ranks.groups import join, world
@@ -119,7 +119,7 @@ def train(
         console.print(f"Wrote {' and '.join(map(str, written))}", soft_wrap=True)
 
 
-def _parse_shape(text: str | None, batch: int | None) -> tuple[int, Shape] | None:
+def _parse_shape(text: str | None, batch: int | None) -> tuple[int, ImageShape] | None:
     if text is None:
         return None
     given = Input.parse(text)
@@ -131,7 +131,7 @@ def _parse_shape(text: str | None, batch: int | None) -> tuple[int, Shape] | Non
     return size, (channels, height, width)
 
 
-def _default_shape(data: Data, from_library: bool) -> Shape:
+def _default_shape(data: Data, from_library: bool) -> ImageShape:
     _, height, width = data.shape
     return (3, max(height, SMALLEST_PIXELS), max(width, SMALLEST_PIXELS)) if from_library else data.shape
 
@@ -142,5 +142,5 @@ def _default_workers() -> int:
     return max(0, min(12, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1))
 
 
-def _build(model: str | None, shape: Shape, classes: int) -> nn.Module:
+def _build(model: str | None, shape: ImageShape, classes: int) -> nn.Module:
     return small_cnn(shape, classes) if model is None else zoo.build(model, classes)

@@ -17,7 +17,7 @@ from layerwise.launch.models import zoo
 from layerwise.launch.training import pixels
 from layerwise.launch.training.image_files import ImageArrays, read_arrays
 from layerwise.launch.training.image_tree import find_parts, read_tree
-from layerwise.launch.training.images import Images, InMemory, OnDisk, Preparation, Shape
+from layerwise.launch.training.images import Images, ImageShape, InMemory, OnDisk, Preparation
 
 PADDING = -100  # the label of a sample that only fills a batch; cross-entropy ignores it
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -30,7 +30,7 @@ class Data:
     train: Images
     test: Images
     class_names: Sequence[str]
-    shape: Shape  # as stored, or the usual one for photographs
+    shape: ImageShape  # as stored, or the usual one for photographs
     files: Sequence[str | Path] = ()
     notes: Sequence[str] = ()  # what was found, and what was left out
 
@@ -118,7 +118,7 @@ class Batches(Dataset[Any]):
 
     images: Images
     order: Tensor
-    shape: Shape
+    shape: ImageShape
     size: int
     replica: int
     replicas: int

@@ -14,7 +14,7 @@ from torch.nn import functional
 from layerwise.launch.models import zoo
 from layerwise.launch.training.pixels import read_image
 
-Shape = tuple[int, int, int]  # channels, height, width
+ImageShape = tuple[int, int, int]  # channels, height, width
 
 _SHIFT_PIXELS = 4
 _TEST_MARGIN = 256 / 224  # a test image is resized to this much of the input, and its centre is taken
@@ -41,7 +41,7 @@ class InMemory:
     preparation: Preparation
     white: int = 255
 
-    def read(self, indices: Tensor, shape: Shape, augment: bool) -> Tensor:
+    def read(self, indices: Tensor, shape: ImageShape, augment: bool) -> Tensor:
         """Normalised images. Augmentation draws from torch's generator."""
         images = self.preparation.normalised(self.pixels[indices].float() / self.white, shape[0])
         count, _, height, width = images.shape
@@ -55,7 +55,7 @@ class InMemory:
             images = functional.interpolate(images, shape[1:], mode="bilinear", antialias=True)
         return images
 
-    def test_steps(self, shape: Shape) -> dict[str, Any]:
+    def test_steps(self, shape: ImageShape) -> dict[str, Any]:
         """What `read` does without augmentation, before it normalises."""
         mode = "RGB" if self.pixels.shape[1] == 3 else "L"
         return {"mode": mode, "resize": shape[1:], "center_crop": None, "divide_by": self.white}
@@ -73,7 +73,7 @@ class OnDisk:
     preparation: Preparation
     white: float | None = None  # in images of more than 8 bits
 
-    def read(self, indices: Tensor, shape: Shape, augment: bool) -> Tensor:
+    def read(self, indices: Tensor, shape: ImageShape, augment: bool) -> Tensor:
         steps, test = zoo.require("torchvision.transforms", "Reading image files"), self.test_steps(shape)
         if augment and self.preparation.crop:
             chosen = [steps.RandomResizedCrop(shape[1:])]
@@ -85,7 +85,7 @@ class OnDisk:
         images = [prepare(read_image(self.paths[index], self.white)) for index in indices.tolist()]
         return self.preparation.normalised(torch.stack(images), shape[0])
 
-    def test_steps(self, shape: Shape) -> dict[str, Any]:
+    def test_steps(self, shape: ImageShape) -> dict[str, Any]:
         size, crop = shape[1:], self.preparation.crop
         steps = {"resize": round(max(size) * _TEST_MARGIN) if crop else size, "center_crop": size if crop else None}
         return {"mode": "RGB", **({"white": self.white} if self.white else {}), **steps, "divide_by": 255}

@@ -13,7 +13,7 @@ from layerwise.errors import LayerwiseError
 from layerwise.files import user_path
 from layerwise.launch.models import zoo
 from layerwise.launch.training.image_tree import some
-from layerwise.launch.training.images import Shape
+from layerwise.launch.training.images import ImageShape
 
 _NUMBER = re.compile(r"(label_)?\d+|n\d{8}")  # names that only number the classes, ImageNet's among them
 
@@ -23,7 +23,7 @@ class Trained:
     """What is known of the weights, beside themselves."""
 
     classes: Sequence[str]
-    shape: Shape | None
+    shape: ImageShape | None
     mean: tuple[float, ...] | None
     std: tuple[float, ...] | None
 

@@ -12,7 +12,7 @@ import torch
 from layerwise.errors import LayerwiseError
 from layerwise.files import Content, File, keep_inputs, same_file, user_path, write_files
 from layerwise.launch.training.datasets import Data
-from layerwise.launch.training.images import Shape
+from layerwise.launch.training.images import ImageShape
 from layerwise.runtime.checkpoint.folder import MANIFEST
 
 
@@ -39,7 +39,7 @@ def check_output(output: Path, inputs: Sequence[File | None], checkpoint: Path |
                 raise LayerwiseError(f"{target} is among the checkpoint's own files. Name another file.")
 
 
-def write(output: Path, state: Mapping[str, Any], model: str | None, data: Data, shape: Shape) -> list[Path]:
+def write(output: Path, state: Mapping[str, Any], model: str | None, data: Data, shape: ImageShape) -> list[Path]:
     """Returns the files that it wrote."""
     preparation = data.test.preparation
     description = {

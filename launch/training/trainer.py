@@ -16,7 +16,7 @@ from layerwise.errors import LayerwiseError
 from layerwise.launch import job
 from layerwise.launch.models.sources import autocast, tensors_in, to_channels_last
 from layerwise.launch.training.datasets import PADDING, Batches, Data, mix, shuffled
-from layerwise.launch.training.images import Shape
+from layerwise.launch.training.images import ImageShape
 from layerwise.runtime.checkpoint import has_checkpoint, load, save
 from layerwise.runtime.module.parallel import ParallelModule
 
@@ -28,7 +28,7 @@ LOG_SECONDS = 30
 _RANDOM = "random (--fresh)"
 
 
-def small_cnn(shape: Shape, classes: int) -> nn.Module:
+def small_cnn(shape: ImageShape, classes: int) -> nn.Module:
     """Few weights in the convolutions and many in the classifier, so the two want different splits."""
     channels, height, width = shape
     features: list[nn.Module] = [nn.Conv2d(channels, 32, 3, padding=1), nn.ReLU()]
@@ -44,7 +44,7 @@ def small_cnn(shape: Shape, classes: int) -> nn.Module:
 
 @dataclass(frozen=True)
 class Recipe:
-    shape: Shape
+    shape: ImageShape
     batch: int
     epochs: int
     optimizer: str

@@ -24,10 +24,10 @@ Seconds = Annotated[float, number(0, 1e12)]
 Change = Annotated[float, number(-1e12, 1e12)]
 Bytes = Annotated[float, number(0, 1e30)]
 Count = Annotated[int, whole(1, 2**31)]
-RankCount = Annotated[int, whole(1, LIMIT_RANKS)]
+PlannedRanks = Annotated[int, whole(1, LIMIT_RANKS)]
 AxisSizes = Annotated[list[Annotated[int, whole(2, LIMIT_RANKS)]], at_most(LIMIT_DIMS)]
-CutDims = Annotated[list[Annotated[int, whole(0, LIMIT_DIMS - 1)] | None], at_most(LIMIT_DIMS)]
-Degrees = Annotated[ByName[RankCount], BeforeValidator(lambda data: refuse_unknown(data, LABELS))]
+StoredDims = Annotated[list[Annotated[int, whole(0, LIMIT_DIMS - 1)] | None], at_most(LIMIT_DIMS)]
+Degrees = Annotated[ByName[PlannedRanks], BeforeValidator(lambda data: refuse_unknown(data, LABELS))]
 Figure = Literal[
     "forward_seconds", "backward_seconds", "transfer_seconds", "bytes_sent", "parameter_bytes", "saved_bytes",
     "recomputed_bytes", "offloaded_bytes",
@@ -70,8 +70,8 @@ class _Named(TypedDict):
 class _ClusterOutline(_Named):
     """The cost model checks the cluster's figures when it reads them."""
 
-    nodes: RankCount
-    per_node: RankCount
+    nodes: PlannedRanks
+    per_node: PlannedRanks
     device: _Named
 
 
@@ -79,7 +79,7 @@ class PlanRanks(TypedDict):
     """The fields that say how many ranks a plan is for."""
 
     mesh: AxisSizes
-    replicas: RankCount
+    replicas: PlannedRanks
     cluster: _ClusterOutline
 
 
@@ -133,10 +133,10 @@ def compute_seconds(layer: PlannedLayer) -> float:
 @dataclass(frozen=True, kw_only=True)
 class PlanData:
     mesh: AxisSizes
-    replicas: RankCount
+    replicas: PlannedRanks
     parameters: ByName[Shape]  # the model's, by which a plan for another model is known
     layers: Annotated[list[PlannedLayer], at_most(LIMIT_LAYERS)] = field(default_factory=list)
-    storage: ByName[CutDims] = field(default_factory=dict)
+    storage: ByName[StoredDims] = field(default_factory=dict)
     saved: ByName[Annotated[Fate, one_of(*FATES)]] = field(default_factory=dict)
     tight: Flag = False  # a memory budget or policy shaped it
     fuse: Flag = False

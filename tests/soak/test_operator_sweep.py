@@ -30,10 +30,10 @@ def pair(device):
 @pytest.mark.parametrize("name", NAMES)
 def test_every_split(worker, record_property, device, name):
     ((counts, faults),) = worker.run(sweep, name, device)
-    record_property("counts", counts)
+    record_property("counts", dict(counts))
     assert not faults, "\n".join(faults)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_on_ranks(pair, record_property, device, name):
-    record_property("counts", pair.run(sweep_on_ranks, name, device)[0])
+    record_property("counts", dict(pair.run(sweep_on_ranks, name, device)[0]))

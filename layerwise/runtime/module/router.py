@@ -44,7 +44,7 @@ class Setup:
     example_shapes: list[torch.Size]
 
 
-class Flag(enum.IntEnum):
+class CallFlag(enum.IntEnum):
     """What each rank tells the others before a call. Above these bits stand its pool's state and its `Way`."""
 
     SYNC = 1
@@ -118,7 +118,7 @@ class Router:
         )
         agreed = self._agree(entry, tensors, sync, self.draws.way(drawing)[0])
         buffers = entry.buffers if entry else list(self.module.buffers())
-        if many and agreed.on_any & Flag.DUE:
+        if many and agreed.on_any & CallFlag.DUE:
             self.buffers.share(buffers)
         if entry is not None and agreed.builds:
             self.programs.build(entry, args, kwargs)
@@ -131,7 +131,7 @@ class Router:
         else:
             output, updates = self._run(entry, tensors, sync, agreed, drawing), bool(entry.runner.apart)
             output = apply_edits(output, own_arguments) if type(output) is Edited else output
-        self.buffers.due = bool(agreed.on_any & Flag.TRAINS) and sync
+        self.buffers.due = bool(agreed.on_any & CallFlag.TRAINS) and sync
         if many and self.is_data_parallel and self.buffers.due and updates:
             self.buffers.remember(buffers)
         return output
@@ -154,13 +154,14 @@ class Router:
         parameters = entry.parameters if entry else list(self.module.parameters())
         hooked = trains and replicas > 1 and has_hooks(parameters)
         flags = (
-            Flag.SYNC * sync
-            + Flag.WILLING * (entry is not None and self.programs.worth_building(entry))
-            + Flag.MOVED * (runner is not None and runner.needs_recording(self._reduces(sync, self.gradients.hooked)))
-            + Flag.DUE * self.buffers.due
-            + Flag.TRAINS * trains
-            + Flag.HOOKED * hooked
-            + Flag.OWN_GRADIENTS * bool(self.gradients.own and not self.gradients.suits_ddp)
+            CallFlag.SYNC * sync
+            + CallFlag.WILLING * (entry is not None and self.programs.worth_building(entry))
+            + CallFlag.MOVED
+            * (runner is not None and runner.needs_recording(self._reduces(sync, self.gradients.hooked)))
+            + CallFlag.DUE * self.buffers.due
+            + CallFlag.TRAINS * trains
+            + CallFlag.HOOKED * hooked
+            + CallFlag.OWN_GRADIENTS * bool(self.gradients.own and not self.gradients.suits_ddp)
         )
         digest, serial = (entry.digest, entry.serial) if entry else (0, 0)
         batch = checksum(tensors) ^ digest if replicas < world.size else 0
@@ -177,25 +178,25 @@ class Router:
                 "by the replica."
             )
         on_any, on_all = functools.reduce(operator.or_, words), functools.reduce(operator.and_, words)
-        if (on_any ^ on_all) & Flag.SYNC:
+        if (on_any ^ on_all) & CallFlag.SYNC:
             raise LayerwiseError("Only some ranks are inside `no_sync`. Enter it on all of them or on none.")
         self.job.pool.settle([word >> 8 & 15 for word in words])
-        self.gradients.irregular |= bool(on_any & Flag.OWN_GRADIENTS)
-        if on_any & Flag.TRAINS:
-            was_hooked, self.gradients.hooked = self.gradients.hooked, bool(on_any & Flag.HOOKED)
-            on_any |= Flag.MOVED * (was_hooked != self.gradients.hooked)
+        self.gradients.irregular |= bool(on_any & CallFlag.OWN_GRADIENTS)
+        if on_any & CallFlag.TRAINS:
+            was_hooked, self.gradients.hooked = self.gradients.hooked, bool(on_any & CallFlag.HOOKED)
+            on_any |= CallFlag.MOVED * (was_hooked != self.gradients.hooked)
         way = Way(words[0] >> 12) if len({word >> 12 for word in words}) == 1 else Way.NEW
         builds = entry is not None and (len(set(serials)) > 1 or not entry.serial)
         obstacle = None
         if entry is None or len(set(digests)) > 1:
             obstacle = "the ranks' shapes or modes differ"
-        elif on_any & Flag.HOOKED and not self.is_data_parallel:
+        elif on_any & CallFlag.HOOKED and not self.is_data_parallel:
             obstacle = "a parameter has a hook, which must see the rank's own gradient"
         elif len(set(sums)) > 1 and self._weights_differ(weights):
             obstacle = "the ranks' weights differ"
         elif way is Way.PLAIN:
             obstacle = "it must repeat the random draws of an earlier call that did so"
-        elif builds and not on_all & Flag.WILLING and way is Way.NEW:
+        elif builds and not on_all & CallFlag.WILLING and way is Way.NEW:
             obstacle = f"what it reads keeps changing: {entry.changed}" if entry.changed else "its shapes keep changing"
         return Agreed(on_any, on_all, way, obstacle, builds and not obstacle)
 
@@ -218,7 +219,7 @@ class Router:
             self.programs.optimised += 1
             runner.optimise(given)
         if self.ranks.device.type == "cuda":
-            if (due or agreed.on_any & Flag.MOVED) and runner.optimised and not self.job.pool.busy:
+            if (due or agreed.on_any & CallFlag.MOVED) and runner.optimised and not self.job.pool.busy:
                 fitted = recording.record_within_budget(runner, given, reduces, self.setup.builder, self.module)
                 self.programs.replace(runner, fitted)
                 runner = fitted
