@@ -1,6 +1,7 @@
 """CUDA kernels that refuse some strides get operands that they take."""
 
 import copy
+import random
 import warnings
 
 import pytest
@@ -9,6 +10,7 @@ from same_as_ddp import Lambda, assert_same_gradients, batch, ddp_backward, loss
 from torch import nn
 
 import layerwise
+from layerwise.runtime.cuda.arenas import Launcher
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SHAPE = (5, 4, 8)  # steps, samples, channels
@@ -50,3 +52,16 @@ def test_a_gru_before_an_encoder_when_fused():
         loss_of(model(x)).backward()
     ddp_backward(plain, [x])
     assert_same_gradients(model, plain)
+
+
+def test_the_readers_of_every_weights_gradient_wait_for_cudnn(monkeypatch):
+    """They all lie in one buffer."""
+    delays = random.Random(0)
+    monkeypatch.setattr(Launcher, "before_kernel", lambda _: torch.cuda._sleep(delays.choice([0, 0, 10**6])))
+    module = Lambda(lambda m, x: m.recurrent(x)[0], recurrent=nn.LSTM(8, 8, 2)).cuda().double()
+    model = wrap(copy.deepcopy(module), batch(0, SHAPE, "cuda").double(), streams=8, fragments=2)
+    for step in range(5):
+        model.release_graphs()
+        loss_of(model(x := batch(step, SHAPE, "cuda").double())).backward()
+        ddp_backward(module, [x])
+        assert_same_gradients(model, module)

@@ -61,9 +61,9 @@ def recurrent(a: Arguments, shapes: Shapes) -> Rule:
     """Each step needs the whole of the last, so only samples split."""
 
     def local(shard: Shard, a: Arguments) -> Any:
-        """cuDNN and MIOpen make the input contiguous themselves, but refuse a state that is not."""
+        """cuDNN and MIOpen make the input contiguous themselves, but refuse a state or a weight that is not."""
         hx = [state.contiguous() for state in a.hx] if isinstance(a.hx, list) else a.hx.contiguous()
-        return call_with(shard, a, hx=hx)
+        return call_with(shard, a, hx=hx, params=[weight.contiguous() for weight in a.params])
 
     steps: Dims = ["sample", None, None] if a.batch_first else [None, "sample", None]
     state: Dims = [None, "sample", None]

@@ -98,7 +98,7 @@ class Kernel:
 
     @property
     def workspace_bytes(self) -> int:
-        return max(self.allocated_bytes - sum(view.buffer.size_bytes for view in self.made if view), 0)
+        return max(self.allocated_bytes - sum(b.size_bytes for b in {view.buffer for view in self.made if view}), 0)
 
     @property
     def views(self) -> list[View]:
@@ -218,7 +218,9 @@ class TapeRecorder(_torch.TorchDispatchMode, Lanes):
         finally:
             self._inside = False
         results = tensors_in(result)
-        kernel.made = [None if _torch.storage_key(t) in self._buffers else self.view(t, fresh=True) for t in results]
+        # Several results may lie in one new buffer, as the gradients of a recurrent layer's weights do.
+        are_new = [_torch.storage_key(tensor) not in self._buffers for tensor in results]
+        kernel.made = [self.view(t, fresh=True) if is_new else None for t, is_new in zip(results, are_new, strict=True)]
         self.kernels.append(kernel)
         return result
 

@@ -230,3 +230,9 @@ def test_a_global_hook_counts_as_a_change_but_a_flop_counter_does_not():
         assert upcoming.guards.hold() and hooked(model) is None
     with nn.modules.module.register_module_forward_hook(lambda *_: None):
         assert not upcoming.guards.hold() and hooked(model) == "every module"
+
+
+def test_no_fake_tensor_outlives_a_capture(monkeypatch):
+    """Or else the whole heap is searched for a cache that holds it."""
+    monkeypatch.setattr("layerwise.graph.capture.forget_cached_fakes", pytest.fail)
+    capture(nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2)), (torch.ones(2, 2, 3, 3),), {}, CPU)

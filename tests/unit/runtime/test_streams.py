@@ -16,7 +16,7 @@ from layerwise.runtime.cuda.critical_path import Activity, schedule
 from layerwise.runtime.cuda.graphs import Graphed, Pool
 from layerwise.runtime.cuda.placement import Block, BlockGroup, place
 from layerwise.runtime.cuda.stream_policy import best_count
-from layerwise.runtime.cuda.tape import Buffer, Kernel, View, dependencies, play
+from layerwise.runtime.cuda.tape import Buffer, Kernel, TapeRecorder, View, dependencies, play
 
 RATES = streams.Rates(7e14, 7e12, ramp_seconds=5e-6, least_fill=0.15, crossing_seconds=1e-6)
 
@@ -175,3 +175,14 @@ def test_a_pause_of_the_host_does_not_count_as_a_kernels_time():
 )
 def test_a_further_stream_must_pay_for_its_memory(seconds, added_bytes, budget_bytes, expected):
     assert best_count({1: 1.0, 2: seconds}, {1: 500, 2: 500 + added_bytes}, 1000, budget_bytes) == expected
+
+
+def test_a_reader_waits_for_every_result_in_one_new_buffer():
+    library = torch.library.Library("tests", "FRAGMENT")
+    library.define("halves(Tensor x) -> Tensor[]")
+    library.impl("halves", lambda x: list((x * 2).chunk(2)), "CPU")
+    x = torch.ones(8)
+    with TapeRecorder(x.device).recording() as kernels:
+        for half in torch.ops.tests.halves(x):
+            half.neg()
+    assert dependencies(kernels) == [set(), {0}, {0}]

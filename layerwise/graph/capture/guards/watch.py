@@ -64,6 +64,7 @@ class Watch:
         for place in reach.places.values():
             place.first = None
         self._caches = [(reach.name_of(function), function) for function in reach.caches.values()]
+        reach.places, reach.lasting = {}, {}  # it is in cycles, and so waits for the collector
         del self.reach, self._observer
 
     def guards(self) -> Guards:
