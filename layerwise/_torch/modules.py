@@ -1,7 +1,8 @@
 """The insides of `nn.Module`, and patches that last for a `with`."""
 
 import contextlib
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +11,15 @@ HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_p
 MEMBERS = ("_parameters", "_buffers", "_modules")
 EXTRA_STATE = "_extra_state"  # ends the key of what `get_extra_state` returns
 STATE_VERSIONS = "_metadata"  # an attribute of a state dict
+
+# A number that moves with every change of a dict. From Python 3.13, an object's attributes may lie outside its dict.
+dict_version = torch._C._dynamo.guards.dict_version
+DICTS_HAVE_VERSIONS = sys.version_info < (3, 13)
+
+
+def form_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
+    """Tells of the same tensors, later, whether they have kept their shapes, strides, types and `requires_grad`."""
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def scripted_attributes(module: torch.jit.ScriptModule) -> list[str]:

@@ -512,3 +512,39 @@ def test_a_profiler_goes_on_after_a_capture():
         capture(nn.Linear(4, 4), (X,), {}, X.device)
         space()
     assert any(getattr(entry.code, "co_name", "") == "space" for entry in profile.getstats())
+
+
+def test_a_change_is_seen_after_python_has_specialised_the_code_that_makes_it():
+    holder, table = Helper(), {"gain": 1.0}
+    holder.gain = 1.0
+
+    def write(gain):
+        holder.gain = gain
+
+    capture(scaling(lambda: holder.gain * table.get("gain", 1)), (X,), {}, X.device, upcoming=(upcoming := Upcoming()))
+    for _ in range(200):
+        write(2.0)
+        assert not upcoming.guards.hold()
+        write(1.0)
+        assert upcoming.guards.hold()
+    table.clear()
+    assert not upcoming.guards.hold()
+    table.update({"gain": 1.0})
+    assert upcoming.guards.hold()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda p: p.requires_grad_(False),
+        lambda p: setattr(p, "data", p.data.t()),
+        lambda p: setattr(p, "data", p.double()),
+    ],
+)
+def test_a_parameters_form_is_guarded(change):
+    module = nn.Linear(4, 2)
+    capture(module, (X,), {}, X.device, upcoming=(upcoming := Upcoming()))
+    module.weight.data = module.weight.data.t().contiguous().t()
+    assert upcoming.guards.hold()
+    change(module.weight)
+    assert not upcoming.guards.hold()

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from layerwise import _torch
+
 ABSENT: Any = object()
 ATOMS = frozenset({
     type(None), bool, int, float, complex, str, bytes, range, type(...), torch.dtype, torch.device, torch.layout,
@@ -28,7 +30,7 @@ class Place:
     views: Sequence[Any] = ()  # of a container: live, sized and iterable
     guarded: bool = True  # or else it matters only if the call changes it
     first: Any = None
-    entry: tuple[dict[Any, Any], Hashable] | None = None  # if that is what `get` reads, which is quicker without it
+    table: dict[Any, Any] | None = None  # a dict that must change for the place to
 
     def __str__(self) -> str:
         return f"'{self.name}'" + f" (in module '{self.module}')" * bool(self.module)
@@ -60,32 +62,53 @@ def undo(places: Iterable[Place]) -> None:
 
 
 class Guards:
-    """Whether some places still hold what they held when this was made. It runs no Python for most of them."""
+    """Whether some places still hold what they held when this was made.
+
+    Most lie in dicts, such as a module's attributes, and are looked at only once that dict's version has moved.
+    """
 
     def __init__(self, places: Iterable[Place] = ()) -> None:
-        guarded = [place for place in places if place.guarded]
-        plain = [place for place in guarded if not (place.measured or place.views)]
-        plain.sort(key=lambda place: place.entry is None)
-        self._tables, self._keys = ([place.entry[part] for place in plain if place.entry] for part in range(2))
-        self._getters = [place.get for place in plain if place.entry is None]
-        self._sized = [(place, view) for place in guarded for view in place.views[:1]]
-        self._containers = [view for _, view in self._sized]
-        self._lengths = list(map(len, self._containers))
-        filled = [(place, view) for place in guarded for view in place.views if view]
-        self._views = [view for _, view in filled]
-        self._owners = [*plain, *(place for place, view in filled for _ in view)]
-        self._items = list(self._now())
-        self._measured = [(place, place.get()) for place in guarded if place.measured]
-
-    def _now(self) -> Iterator[Any]:
-        entries = map(dict.get, self._tables, self._keys, itertools.repeat(ABSENT))  # type: ignore[arg-type]
-        return itertools.chain(entries, map(operator.call, self._getters), *self._views)
+        by_table: dict[int, list[Place]] = {}
+        others: list[Place] = []
+        for place in (place for place in places if place.guarded):
+            is_versioned = _torch.DICTS_HAVE_VERSIONS and place.table
+            (by_table.setdefault(id(place.table), []) if is_versioned else others).append(place)
+        self._tables: list[Any] = [group[0].table for group in by_table.values()]
+        self._versions = list(map(_torch.dict_version, self._tables))
+        self._by_table, self._others = list(map(Snapshot, by_table.values())), Snapshot(others)
 
     def hold(self) -> bool:
         return next(self.differences(), None) is None
 
     def differences(self) -> Iterator[tuple[Place, Hashable]]:
         """Each place that has changed, with a summary of what it holds now."""
+        if (versions := list(map(_torch.dict_version, self._tables))) != self._versions:
+            for index in itertools.compress(itertools.count(), map(operator.ne, versions, self._versions)):
+                yield from (found := list(self._by_table[index].differences()))
+                if not found and self._tables[index]:  # filling an empty dict from another may move no version
+                    self._versions[index] = versions[index]
+        yield from self._others.differences()
+
+
+class Snapshot:
+    """What some places hold. Comparing runs no Python for those that hold the same object."""
+
+    def __init__(self, places: Sequence[Place]) -> None:
+        plain = [place for place in places if not (place.measured or place.views)]
+        self._getters = [place.get for place in plain]
+        self._sized = [(place, view) for place in places for view in place.views[:1]]
+        self._containers = [view for _, view in self._sized]
+        self._lengths = list(map(len, self._containers))
+        filled = [(place, view) for place in places for view in place.views if view]
+        self._views = [view for _, view in filled]
+        self._owners = [*plain, *(place for place, view in filled for _ in view)]
+        self._items = list(self._now())
+        self._measured = [(place, place.get()) for place in places if place.measured]
+
+    def _now(self) -> Iterator[Any]:
+        return itertools.chain(map(operator.call, self._getters), *self._views)
+
+    def differences(self) -> Iterator[tuple[Place, Hashable]]:
         lengths = list(map(len, self._containers))
         if lengths != self._lengths:
             for (place, view), length, then in zip(self._sized, lengths, self._lengths, strict=True):

@@ -114,7 +114,7 @@ class Reach:
         put = partial(objects.put_in_dict, table, key)
         if type(table) is types.MappingProxyType:  # a class's, which only the class may write to
             (table,), put = gc.get_referents(table), partial(objects.put_in_class, owner, key)
-        return self.note(owner, label, partial(dict.get, table, key, ABSENT), put, entry=(table, key))
+        return self.note(owner, label, partial(dict.get, table, key, ABSENT), put, table=table)
 
     def variable(self, table: dict[str, Any], name: str) -> Any:
         self.keep(table, "")
@@ -294,9 +294,9 @@ class Reach:
         base = native_base(type(container))
         views: list[Any] = [container if type(container) is base else objects.Items(container)]
         if issubclass(base, dict):
-            views = [base.keys(container), base.values(container)]
+            views = [container if type(container) is base else base.keys(container), base.values(container)]
         get, put = partial(objects.items_of, container), partial(objects.refill, container)
-        return self.note(container, (), get, put, views=views)  # type: ignore[no-any-return]
+        return self.note(container, (), get, put, views=views, table=container if base is dict else None)  # type: ignore[no-any-return]
 
     def _generator(self, generator: Any) -> tuple[()]:
         if not isinstance(generator, random.SystemRandom):  # its reads of the system are seen

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -28,8 +29,18 @@ def hooked(model: nn.Module) -> str | None:
     return next((f"module '{path}'" if path else "the model" for path in paths), None)
 
 
-def forms(tensors: list[torch.Tensor]) -> tuple[object, ...]:
-    return tuple(map(FORM, tensors))
+class Forms:
+    """The shapes and types of some tensors. They are read again only when torch's quicker check sees a change."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self.tensors = tensors
+        self.forms: tuple[object, ...] = ()
+        self.unchanged: Callable[..., bool] = lambda *_: False
+
+    def __call__(self) -> tuple[object, ...]:
+        if not self.unchanged(*self.tensors):
+            self.forms, self.unchanged = tuple(map(FORM, self.tensors)), _torch.form_check(self.tensors)
+        return self.forms
 
 
 def ambient(device: torch.device) -> tuple[object, ...]:
@@ -53,7 +64,11 @@ def note_tensors(model: nn.Module, reach: Reach) -> None:
     tensors = [t for t in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(t)]
     for tensor in tensors:
         reach.keep(tensor, "a parameter or buffer")
-    reach.measure(nn.Module, "a parameter's or buffer's form", functools.partial(forms, tensors))
+    reach.measure(
+        nn.Module,
+        "a parameter's or buffer's form",
+        Forms([t for t in tensors if t.layout is torch.strided and not t.is_nested]),
+    )
 
 
 def note_modules(model: nn.Module, reach: Reach) -> None:
