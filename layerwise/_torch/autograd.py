@@ -10,32 +10,16 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from layerwise._torch.modules import patched
 
+backward_id = torch._C._current_graph_task_id  # tells one backward pass from another
+# False in `autograd.grad` and `backward(inputs=...)`, which may leave a parameter's `.grad` alone.
+backward_accumulates: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+backward_retains: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+after_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
+current_node: Callable[[], Any] = torch._C._current_autograd_node  # in a leaf's hook, what accumulates its gradient
+
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def backward_id() -> int:
-    """Tells one backward pass from another."""
-    return torch._C._current_graph_task_id()
-
-
-def backward_accumulates() -> bool:
-    """False in `autograd.grad` and `backward(inputs=...)`, which may leave a parameter's `.grad` alone."""
-    return bool(torch.autograd._is_checkpoint_valid())
-
-
-def backward_retains() -> bool:
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def current_node() -> Any:
-    """In a leaf's hook, the node that accumulates its gradient."""
-    return torch._C._current_autograd_node()
+    return backward_id() != -1
 
 
 def will_run(node: Any) -> bool:

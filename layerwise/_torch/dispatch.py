@@ -40,24 +40,14 @@ norms = torch._foreach_norm
 add_to_all = torch._foreach_add_
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 overload_name = operator.attrgetter("_overloadname")
+Operator = OpOverload | torch._ops.OpOverloadPacket
+fake_mode = functools.partial(FakeTensorMode, allow_non_fake_inputs=True, allow_fallback_kernels=False)
+forget_fake_shapes = FakeTensorMode.cache_clear  # fake tensors remember each operator's results by shape, without limit
 
 
 def operator_of(function: Any) -> Any:
     """The operator behind what `torch.library.custom_op` returns; anything else as it is."""
     return getattr(function, "_opoverload", function)
-
-
-def is_operator(function: object) -> bool:
-    return isinstance(function, OpOverload | torch._ops.OpOverloadPacket)
-
-
-def fake_mode() -> FakeTensorMode:
-    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-
-
-def forget_fake_shapes() -> None:
-    """Fake tensors remember every operator's results by shape, without limit."""
-    FakeTensorMode.cache_clear()
 
 
 def overrides_operators(tensor: torch.Tensor) -> bool:
@@ -119,9 +109,6 @@ def with_autograd(mode: FakeTensorMode) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def quiet_fake_errors() -> Iterator[None]:
+def quiet_fake_errors() -> contextlib.AbstractContextManager[None]:
     """Fake tensors log the traceback of an error that they also raise."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    with patched(logger, "disabled", True):
-        yield
+    return patched(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)

@@ -1,7 +1,7 @@
 """Process groups, DDP and DTensor."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, cast
 
@@ -15,17 +15,14 @@ from layerwise._torch.modules import patched
 DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 local_tensor: Callable[[Any], torch.Tensor] = operator.attrgetter("_local_tensor")  # of a DTensor
 spec_of: Callable[[DTensor], DTensorSpec] = operator.attrgetter("_spec")
+abort_groups = torch.distributed.distributed_c10d._abort_process_group  # ends all, and the collectives running in them
+tensors_seen_by_ddp: Callable[[object], Iterable[torch.Tensor]] = torch.nn.parallel.distributed._find_tensors
 
 
 def group_timeout(group: torch.distributed.ProcessGroup) -> timedelta:
     backend: Any = group._get_backend(group._device_types[0])
     timeout: timedelta = getattr(getattr(backend, "options", None), "_timeout", torch.distributed.default_pg_timeout)
     return timeout
-
-
-def abort_groups() -> None:
-    """Ends every process group, and the collectives that are running in them."""
-    torch.distributed.distributed_c10d._abort_process_group()
 
 
 def named_group(name: str, members: list[int], timeout: timedelta, backend: str | None) -> Any:
@@ -59,16 +56,8 @@ def lazy_device_mesh(
     return mesh
 
 
-def tensors_seen_by_ddp(output: object) -> list[torch.Tensor]:
-    return list(torch.nn.parallel.distributed._find_tensors(output))
-
-
 def inside_ddp() -> bool:
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
-
-
-def ignored_by_ddp(module: torch.nn.Module) -> list[str]:
-    return list(getattr(module, DDP_IGNORES, ()))
 
 
 def set_local_tensor(tensor: DTensor, shard: torch.Tensor) -> None:

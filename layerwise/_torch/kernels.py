@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import (
-    FakeTensor,
-    FakeTensorMode,
-)
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from layerwise._torch.modules import patched
+
+cuda_sleep: Callable[[int], None] = torch.cuda._sleep  # keeps the current stream busy for so many cycles
 
 
 def batch_norm(input: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, ...]:
@@ -19,11 +18,9 @@ def batch_norm(input: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, ...]
     *tensors, momentum, eps = arguments
     real = not isinstance(input, FakeTensor)  # the compiler knows that only the native operator changes its statistics
     if real and input.is_cuda and input.dtype == torch.float32 and all(tensor is not None for tensor in tensors):
-        weight, bias, mean, variance = tensors
         cudnn = torch.backends.cudnn.enabled
-        output, *statistics = torch._batch_norm_impl_index(
-            input, weight, bias, mean, variance, True, momentum, eps, cudnn
-        )[:3]
+        best: Callable[..., Any] = torch._batch_norm_impl_index
+        output, *statistics = best(input, *tensors, True, momentum, eps, cudnn)[:3]
     else:
         output, *statistics = torch.ops.aten.native_batch_norm(input, *tensors, True, momentum, eps)
     return output, *(tensor.detach() for tensor in statistics)
@@ -40,11 +37,6 @@ def kernel_settings() -> tuple[object, ...]:
     """The switches by which CUDA's libraries choose their kernels, which compiled code and CUDA graphs would freeze."""
     precision = torch._C._get_fp32_precision_getter
     return precision("cuda", "matmul"), precision("cuda", "conv"), torch._C._get_deterministic_algorithms()
-
-
-def cuda_sleep(cycles: int) -> None:
-    """Keeps the current stream busy."""
-    torch.cuda._sleep(cycles)
 
 
 def set_sync_debug_mode(mode: int) -> None:

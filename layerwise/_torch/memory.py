@@ -2,13 +2,15 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
-from typing import cast
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, cast
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 PoolHandle = torch.cuda._POOL_HANDLE
+storage_at: Callable[[int, torch.device, int], Any] = torch._C._construct_storage_from_data_pointer  # address, bytes
+take_matmul_workspace: Callable[[], object] = torch.cuda.current_blas_handle  # for the current stream
 
 
 def storage_key(tensor: torch.Tensor) -> int:
@@ -27,20 +29,11 @@ def storage_users(storages: Iterable[torch.UntypedStorage]) -> list[int]:
 
 def borrow_storage(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     """The same memory, without owning it."""
-    return storage_at(storage.data_ptr(), storage.device, storage.nbytes())
-
-
-def storage_at(address: int, device: torch.device, size_bytes: int) -> torch.UntypedStorage:
-    return cast(torch.UntypedStorage, torch._C._construct_storage_from_data_pointer(address, device, size_bytes))
+    return cast(torch.UntypedStorage, storage_at(storage.data_ptr(), storage.device, storage.nbytes()))
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:
     return torch._debug_has_internal_overlap(tensor) == 1
-
-
-def take_matmul_workspace() -> None:
-    """For the current stream."""
-    torch.cuda.current_blas_handle()
 
 
 def free_matmul_workspaces() -> None:

@@ -48,9 +48,8 @@ def recurrent_weights_followed(model: torch.nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for module in model.modules():
             if isinstance(module, torch.nn.RNNBase):
-                weights = [getattr(module, name, None) for name in module._flat_weights_names]
                 stack.callback(vars(module).update, _flat_weights=module._flat_weights)
-                vars(module)["_flat_weights"] = weights
+                relist_weights(module)
                 for method in ("flatten_parameters", "_update_flat_weights"):
                     stack.enter_context(patched(module, method, lambda: None))
         yield

@@ -166,7 +166,7 @@ def rule(*operators: object, traits: Iterable[Trait] = ()) -> Callable[[Maker], 
     """Registers `function(arguments, result_shapes) -> Rule | None` for operators, or for single overloads."""
     keys, declared = [_torch.operator_of(operator) for operator in operators], frozenset(traits)
     for key in keys:
-        if not _torch.is_operator(key) and getattr(key, "__module__", None) != "layerwise.graph.operators":
+        if not isinstance(key, _torch.Operator) and getattr(key, "__module__", None) != "layerwise.graph.operators":
             name = getattr(key, "__name__", key)
             raise LayerwiseError(f"A rule needs an operator of torch.ops or a torch.library.custom_op, not {name}.")
 

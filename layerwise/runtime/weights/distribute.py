@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layerwise._torch import copy_hooks, ignored_by_ddp, patches, relist_weights, tensor_tables
+from layerwise._torch import DDP_IGNORES, copy_hooks, patches, relist_weights, tensor_tables
 from layerwise.errors import LayerwiseError
 from layerwise.runtime.optimizers import check_step, retire
 from layerwise.runtime.ranks.groups import Ranks
@@ -81,7 +81,7 @@ def patch_for_split_tensors() -> None:
 
 
 def _describe(module: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    if own := tensors.keys() & set(ignored_by_ddp(module)):
+    if own := tensors.keys() & set(getattr(module, DDP_IGNORES, ())):
         raise LayerwiseError(
             f"The model tells DDP to ignore '{min(own)}', but layerwise keeps all parameters and buffers alike on the "
             "ranks. Take it off that list, or hold it as a plain tensor attribute, which may differ by rank."
