@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from types import SimpleNamespace
@@ -96,7 +97,7 @@ class Placed:
         layer, rule, held = self.layer, self.layer.rule, self.held
         folded = held > 1 and not replay and folds(layer)
         shard = self.shard(rank, compact, held if folded else 1)
-        mute = self._muted(rank)
+        mute, casts = self._muted(rank), layer.autocast is not None and not rule.cheap
         count, arrange = len(layer.operands), strides.arranger(layer)
 
         def one(given: Sequence[Tensor]) -> list[Tensor]:
@@ -104,13 +105,8 @@ class Placed:
             arguments = SimpleNamespace(**operators.substitute(layer.arguments, Operand, lambda o: tensors[o.index]))
             if replay and rule.replay is not None:
                 return [rule.replay(arguments, tensors[count:])]
-            if layer.autocast is None or rule.cheap:
+            with torch.autocast(device.type, layer.autocast, cache_enabled=False) if casts else nullcontext():
                 results = operators.tensors_in(rule.local(shard, arguments) if rule.local else shard.call(arguments))
-            else:
-                with torch.autocast(device.type, layer.autocast, cache_enabled=False):
-                    results = operators.tensors_in(
-                        rule.local(shard, arguments) if rule.local else shard.call(arguments)
-                    )
             return [operators.silenced(t) if index in mute else t for index, t in enumerate(results)]
 
         if held == 1:
@@ -163,12 +159,9 @@ class Placed:
 
 def stack(tensors: Sequence[Tensor]) -> Tensor:
     """`torch.stack` that keeps channels-last."""
-    first = tensors[0]
-    return (
-        torch.cat(list(tensors)).unflatten(0, (len(tensors), first.shape[0]))
-        if first.ndim
-        else torch.stack(list(tensors))
-    )
+    if not tensors[0].ndim:
+        return torch.stack(list(tensors))
+    return torch.unflatten(torch.cat(list(tensors)), 0, (len(tensors), tensors[0].shape[0]))
 
 
 def batch_factor(layer: Layer, leading: bool) -> str | None:

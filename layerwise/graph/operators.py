@@ -16,11 +16,8 @@ def cast(input: Tensor, dtype: torch.dtype, device: torch.device | None) -> Tens
 
 
 def filled(shape: Sequence[int], value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return (
-        torch.full((), value, dtype=dtype, device=device).expand(*shape)
-        if shape
-        else torch.full((), value, dtype=dtype, device=device)
-    )
+    number = torch.full((), value, dtype=dtype, device=device)
+    return number.expand(*shape) if shape else number
 
 
 def dropout(input: Tensor, p: float) -> tuple[Tensor, Tensor]:
@@ -46,11 +43,10 @@ def batch_norm(
     across_replicas: bool,
 ) -> tuple[Tensor, ...]:
     """Training mode. Gives the output, the batch's mean and 1/deviation, and any new running statistics."""
-    running = (
-        [None, None] if running_mean is None or running_var is None else [running_mean.clone(), running_var.clone()]
-    )
-    results = _torch.batch_norm(input, weight, bias, running[0], running[1], momentum, eps)
-    return *results, *(tensor for tensor in running if tensor is not None)
+    if running_mean is None or running_var is None:
+        return _torch.batch_norm(input, weight, bias, None, None, momentum, eps)
+    running = running_mean.clone(), running_var.clone()
+    return *_torch.batch_norm(input, weight, bias, *running, momentum, eps), *running
 
 
 def write_box(base: Tensor, new: Tensor, starts: Sequence[int]) -> Tensor:

@@ -41,11 +41,6 @@ def serves(x: Tensor, window: Window) -> bool:
     return x.requires_grad and count in FORWARD and x.ndim == count + 2 and small and set(window.dilation) == {1}
 
 
-def max_pool(x: Tensor, window: Window) -> Tensor:
-    output: Tensor = MaxPool.apply(x, window)
-    return output
-
-
 class MaxPool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, window: Window) -> Any:
@@ -63,9 +58,8 @@ class MaxPool(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         (places,), window = ctx.saved_tensors, ctx.window
-        if (
-            is_traced(gradient) and math.prod(window.overlaps) <= MOST_UNROLLED
-        ):  # Inductor would make a scatter of BACKWARD
+        # Inductor would make a scatter of BACKWARD.
+        if is_traced(gradient) and math.prod(window.overlaps) <= MOST_UNROLLED:
             return gather(gradient, places, ctx.shape, window, ctx.format != torch.contiguous_format), None
         like = torch.empty(ctx.shape, dtype=gradient.dtype, device=gradient.device, memory_format=ctx.format)
         indices = to_indices(places, ctx.shape, window).long()

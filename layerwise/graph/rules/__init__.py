@@ -1,29 +1,17 @@
 """The built-in operator rules, one family a file, and their look-up."""
 
+import importlib
+import pkgutil
 from functools import partial
 from types import SimpleNamespace
 
 from layerwise.errors import LayerwiseError
 from layerwise.graph.factors import RULES, Rule, Span, spans
 from layerwise.graph.ir import Layer
-from layerwise.graph.rules import (
-    convolution,
-    elementwise,
-    indexing,
-    losses,
-    matrix,
-    normalisation,
-    pooling,
-    reductions,
-    resampling,
-    sequences,
-    shapes,
-)  # fmt: skip
+from layerwise.graph.rules import elementwise
 
-__all__ = [
-    "attach", "convolution", "elementwise", "indexing", "losses", "matrix", "normalisation",
-    "pooling", "reductions", "resampling", "sequences", "shapes",
-]  # fmt: skip
+for family in pkgutil.iter_modules(__path__):  # each registers its rules
+    importlib.import_module(f"{__name__}.{family.name}")
 
 
 def attach(layer: Layer) -> None:

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from layerwise.graph.factors import Arguments, Dims, Operand, Rule, Shard, Span, rule
+from layerwise.graph.factors import Arguments, Dims, Local, Operand, Rule, Shard, Span, rule
 from layerwise.graph.kernels import blocked_stem
 from layerwise.graph.rules.common import SPATIAL, Shapes, aten, call_with, crop, holds_at_least, once, per_dim, present
 
 
-def describe(a: Arguments, shape: tuple[int, ...], windows: list[Span], transposed: bool) -> Rule:
+def describe(a: Arguments, shape: tuple[int, ...], windows: list[Span], local: Local, transposed: bool) -> Rule:
     """Groups split as `channel`, whole. Without groups, output channels are `channel` and input channels `reduce`."""
     factors, kernel = [window.factor for window in windows], [None] * len(windows)
     sizes: dict[str, int] = {}
@@ -28,7 +28,7 @@ def describe(a: Arguments, shape: tuple[int, ...], windows: list[Span], transpos
     operands = present((a.input, ["sample", taken, *windows]), (a.weight, [*weight, *kernel]), (a.bias, [given]))
     flops = 2 * math.prod(a.input.shape if transposed else shape) * math.prod(a.weight.shape[1:])
     legal = holds_at_least({w.factor: (w, size, 1) for w, size in zip(windows, a.input.shape[2:], strict=True)})
-    return Rule(operands, [["sample", given, *factors]], flops=flops, sizes=sizes, legal=legal)
+    return Rule(operands, [["sample", given, *factors]], local, flops=flops, sizes=sizes, legal=legal)
 
 
 def local_groups(shard: Shard, groups: int) -> int:
@@ -70,9 +70,7 @@ def convolution(a: Arguments, shapes: Shapes) -> Rule | None:
     else:
         padding = per_dim(a.padding, count)
     windows = [Span(f, s, -p, e - p) for f, s, p, e in zip(SPATIAL[count], stride, padding, reach, strict=True)]
-    described = describe(a, shapes[0], windows, transposed=False)
-    described.local = local
-    return described
+    return describe(a, shapes[0], windows, local, transposed=False)
 
 
 @rule(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d, traits=["convolution"])
@@ -96,9 +94,8 @@ def transposed_convolution(a: Arguments, shapes: Shapes) -> Rule | None:
     stride, padding = per_dim(a.stride, count), per_dim(a.padding, count)
     reach = extents(a.weight, per_dim(a.dilation, count))
     settings = zip(SPATIAL[count], stride, padding, reach, strict=True)
-    described = describe(a, shapes[0], [Span(f, 1, p + min(s - 1 - e, 0), p, s) for f, s, p, e in settings], True)
-    described.local = local
-    return described
+    windows = [Span(f, 1, p + min(s - 1 - e, 0), p, s) for f, s, p, e in settings]
+    return describe(a, shapes[0], windows, local, transposed=True)
 
 
 @rule(aten.convolution.default, traits=["convolution"])

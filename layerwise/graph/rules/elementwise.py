@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,9 +53,8 @@ def relu(a: Arguments, shapes: Shapes) -> Rule | None:
 
 @rule(operators.dropout)
 def dropout(a: Arguments, shapes: Shapes) -> Rule:
-    def replay(a: Arguments, others: Sequence[Tensor]) -> Tensor:
-        output: Tensor = a.input * others[0] * (1 / (1 - a.p))
-        return output
+    def replay(a: Arguments, others: Sequence[Tensor]) -> Any:
+        return a.input * others[0] * (1 / (1 - a.p))
 
     dims = each(a.input.ndim)
     return Rule({a.input: dims}, [dims, dims], cheap=True, replay=replay)
@@ -62,9 +62,8 @@ def dropout(a: Arguments, shapes: Shapes) -> Rule:
 
 @rule(aten.expand.default)
 def expand(a: Arguments, shapes: Shapes) -> Rule:
-    def local(shard: Shard, a: Arguments) -> Tensor:
-        output: Tensor = a.self.expand(shard.shapes[0])
-        return output
+    def local(shard: Shard, a: Arguments) -> Any:
+        return a.self.expand(shard.shapes[0])
 
     dims = each(len(shapes[0]))
     return Rule({a.self: broadcast(a.self, shapes[0], dims)}, [dims], local, cheap=True)

@@ -64,15 +64,9 @@ def matmul(a: Arguments, shapes: Shapes) -> Rule | None:
     batch = ["sample", "head" if right.ndim > 2 else "dim1", *each(len(shape))[2:]][: len(shape) - 2]
     rows = "sequence" if batch else "sample"
     result = [*batch, rows, "channel"]
-    extra = len(shape) - 2
-
-    def outer(operand: Any) -> list[str | None]:
-        lead = extra - (operand.ndim - 2)
-        return [batch[lead + dim] if size == shape[lead + dim] else None for dim, size in enumerate(operand.shape[:-2])]
-
     operands = present(
-        (left, [*outer(left), rows, "reduce"]),
-        (right, [*outer(right), "reduce", "channel"]),
+        (left, [*broadcast(left, shape, result)[:-2], rows, "reduce"]),
+        (right, [*broadcast(right, shape, result)[:-2], "reduce", "channel"]),
         (bias, broadcast(bias, shape, result) if bias else ()),
     )
     return Rule(operands, [result], local if bias else None, flops=2 * math.prod(shape) * left.shape[-1])

@@ -14,7 +14,7 @@ def pool(a: Arguments, count: int) -> Rule:
 
     def local(shard: Shard, a: Arguments) -> Any:
         if shard.compact and is_max and compact_pool.serves(a.self, window):
-            output = compact_pool.max_pool(a.self, window)
+            output = compact_pool.MaxPool.apply(a.self, window)
         else:
             (output,) = shard.call(a)
         ends = zip(spans, shard.boxes[0][-count:], strict=True)

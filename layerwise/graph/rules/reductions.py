@@ -1,6 +1,7 @@
 """Operators that combine the elements along some dims."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from layerwise.graph.factors import Arguments, Dims, Rule, Shard, rule
@@ -39,9 +40,7 @@ def mean(a: Arguments, shapes: Shapes) -> Rule:
         return output if part == 1 else output * part
 
     shape, reduced = a.self.shape, dim_set(getattr(a, "dim", None), a.self.ndim)
-    described = total(a, shapes)
-    described.local = local
-    return described
+    return replace(total(a, shapes), local=local)
 
 
 @rule(

@@ -5,8 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
 from layerwise.graph import operators
 from layerwise.graph.factors import Arguments, Dims, Operand, Rule, Shard, Span, rule
 from layerwise.graph.rules.common import Shapes, aten, call_with, dim_set, each, each_but
@@ -16,9 +14,8 @@ from layerwise.graph.rules.common import Shapes, aten, call_with, dim_set, each,
 def reshape(a: Arguments, shapes: Shapes) -> Rule:
     """Where a dim of each side starts at the same stride in the flat order, their common divisor is a factor."""
 
-    def local(shard: Shard, a: Arguments) -> Tensor:
-        output: Tensor = a.self.reshape(shard.shapes[0])
-        return output
+    def local(shard: Shard, a: Arguments) -> Any:
+        return a.self.reshape(shard.shapes[0])
 
     def starts(shape: tuple[int, ...]) -> dict[int, int]:
         return {math.prod(shape[:dim]): dim for dim, size in enumerate(shape) if size > 1}
@@ -132,9 +129,9 @@ def split(a: Arguments, shapes: Shapes) -> Rule:
     return Rule({a.self: dims}, results, local, cheap=True, sizes=sizes, positional=frozenset([factor]))
 
 
-@rule(aten.glu.default, aten.tensor_split.indices)
+@rule(aten.glu.default, aten.tensor_split.indices, aten.flip.default, aten.roll.default)
 def whole_along(a: Arguments, shapes: Shapes) -> Rule:
-    dims = each_but(a.self.ndim, a.dim)
+    dims = each_but(a.self.ndim, a.dims if hasattr(a, "dims") else a.dim)
     return Rule({a.self: dims}, [dims] * len(shapes), cheap=True)
 
 
@@ -143,12 +140,6 @@ def write_box(a: Arguments, shapes: Shapes) -> Rule:
     sizes = zip(each(a.base.ndim), a.base.shape, a.new.shape, strict=True)
     dims = [factor if whole == written else None for factor, whole, written in sizes]
     return Rule({a.base: dims, a.new: dims}, [dims])
-
-
-@rule(aten.flip.default, aten.roll.default)
-def reorder(a: Arguments, shapes: Shapes) -> Rule:
-    dims = each_but(a.self.ndim, a.dims)
-    return Rule({a.self: dims}, [dims], cheap=True)
 
 
 @rule(aten.tril.default, aten.triu.default)

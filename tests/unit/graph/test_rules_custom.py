@@ -97,7 +97,7 @@ def test_compact_max_pooling_saves_a_byte_an_output(monkeypatch, traced, channel
     window = compact_pool.Window(kernel, stride, padding, [1] * count, ceil_mode=True)
     x = torch.randn(2, 3, *[8, 9, 7][:count], dtype=torch.float64)
     x = (x.contiguous(memory_format=compact_pool.CHANNELS_LAST[count]) if channels_last else x).requires_grad_()
-    output, expected = compact_pool.max_pool(x, window), compact_pool.FORWARD[count](x, *window)[0]
+    output, expected = compact_pool.MaxPool.apply(x, window), compact_pool.FORWARD[count](x, *window)[0]
     assert [tensor.nbytes for tensor in output.grad_fn.saved_tensors] == [output.numel()]
     seed = torch.randn_like(expected)
     (gradient,) = torch.autograd.grad(output, x, seed)
