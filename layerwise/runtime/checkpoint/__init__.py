@@ -1,7 +1,6 @@
 """`save` and `load`: models, optimizers and the user's own state, under any plan and number of ranks."""
 
 import os
-import pickle
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -64,7 +63,7 @@ def save(folder: File, model: Models, optimizer: Optimizers = None, *, extra: ob
         label = _label("optimizer", place)
         objects[label] = _optimizer_objects(label, names, each, parts)
     world.same("the state to save", sorted(parts))
-    packed = world.together("save", lambda: _pack(objects) if world.rank == 0 else b"")
+    packed = world.together("save", lambda: pack(objects) if world.rank == 0 else b"")
     write(user_path(folder), world, parts, aliases, packed)
 
 
@@ -81,13 +80,13 @@ def _enter(
                     "`extra`."
                 )
     # An average, such as `AveragedModel`, holds a parallel model inside it.
-    parallel = next((part for each in models.values() for part in each.modules() if _is_parallel(part)), None)
-    if parallel is None:
+    jobs = [unwrap(part, call)[1] for each in models.values() for part in each.modules() if _is_parallel(part)]
+    if not jobs:
         raise LayerwiseError(f"`{call}` takes the model that `parallelize` returned, alone or among others.")
-    world = unwrap(parallel, call)[1].world
+    world = jobs[0].world
     world.agree(call)
-    for part in (part for each in models.values() for part in each.modules() if _is_parallel(part)):
-        agree_on_weights(unwrap(part, call)[1], call)
+    for ranks in jobs:
+        agree_on_weights(ranks, call)
     kinds = [[name, type(each).__name__] for name, each in optimizers.items()]
     world.same(f"{call}'s arguments", {"folder": os.fspath(folder), "models": list(models), "optimizers": kinds})
     modules = {name: unwrap(each, call)[0] if _is_parallel(each) else each for name, each in models.items()}
@@ -122,17 +121,6 @@ def _part(tensor: Tensor) -> HeldShard:
     if isinstance(tensor, DTensor) and type(tensor) is not SplitTensor:
         raise LayerwiseError("A checkpoint cannot hold a model that another library has cut. Save that one apart.")
     return whole(tensor).detach(), None
-
-
-def _pack(objects: object) -> bytes:
-    try:
-        return pack(objects)
-    except (pickle.PickleError, TypeError, AttributeError) as error:
-        found = next((line.strip() for line in str(error).splitlines() if "Unsupported" in line), str(error))
-        raise LayerwiseError(
-            "`extra` or the optimizer holds an object that could not be loaded without running code. Pass tensors, "
-            f"numbers and strings in lists and dicts, such as `scheduler.state_dict()`. ({found:.160})"
-        ) from error
 
 
 def _parameter_names(modules: Mapping[int, nn.Module]) -> dict[int, str]:
@@ -179,16 +167,16 @@ def load(folder: File, model: Models, optimizer: Optimizers = None) -> Any:
 
     def stage(archive: Archive) -> tuple[list[tuple[nn.Module | Optimizer, dict[str, Any]]], Any]:
         """Reads this rank's shards into host memory, so that nothing changes until every rank has its own."""
-        objects, parts = archive.objects(), dict[str, HeldShard]()
-        modules = _placed(archive, objects, "model", models, isinstance(model, Mapping))
+        parts: dict[str, HeldShard] = {}
+        modules = _placed(archive, "model", models, isinstance(model, Mapping))
         states: list[tuple[nn.Module | Optimizer, dict[str, Any]]] = [
-            (module, _staged_model(archive, objects, place, module, parts)) for place, module in modules.items()
+            (module, _staged_model(archive, place, module, parts)) for place, module in modules.items()
         ]
         names = _parameter_names(modules)
-        for place, each in _placed(archive, objects, "optimizer", optimizers, isinstance(optimizer, Mapping)).items():
-            states.append((each, _staged_optimizer(archive, objects, _label("optimizer", place), names, each, parts)))
+        for place, each in _placed(archive, "optimizer", optimizers, isinstance(optimizer, Mapping)).items():
+            states.append((each, _staged_optimizer(archive, _label("optimizer", place), names, each, parts)))
         archive.read(parts)
-        return states, objects["extra"]
+        return states, archive.objects["extra"]
 
     with torch.inference_mode(False):
         for attempt in range(1, _LOAD_ATTEMPTS + 1):
@@ -208,8 +196,9 @@ def load(folder: File, model: Models, optimizer: Optimizers = None) -> Any:
     return extra
 
 
-def _placed(archive: Archive, objects: Any, kind: str, given: Mapping[str, T], by_name: bool) -> dict[int, T]:
+def _placed(archive: Archive, kind: str, given: Mapping[str, T], by_name: bool) -> dict[int, T]:
     """The `given` models or optimizers, by their places in the checkpoint."""
+    objects = archive.objects
     saved: list[str] = objects["names"][kind] if "names" in objects else ["0"] * (kind in objects)
     if given and not saved:
         raise LayerwiseError(f"The checkpoint {archive.folder} holds no {kind}. Load it without one.")
@@ -231,32 +220,25 @@ def _stage(like: Tensor, key: str, archive: Archive, parts: dict[str, HeldShard]
     return staged
 
 
-def _staged_model(
-    archive: Archive, objects: Any, place: int, module: nn.Module, parts: dict[str, HeldShard]
-) -> dict[str, Any]:
+def _staged_model(archive: Archive, place: int, module: nn.Module, parts: dict[str, HeldShard]) -> dict[str, Any]:
     current, label = module.state_dict(keep_vars=True), _label("model", place)
     saved = {key.removeprefix(f"{label}.") for key in archive.shapes if key.startswith(f"{label}.")}
-    _require_equal(archive, f"the {label}", saved | objects[label].keys(), set(current))
-    weights: OrderedDict[str, Any] = OrderedDict(objects[label])
+    _require_equal(archive, f"the {label}", saved | archive.objects[label].keys(), set(current))
+    weights: OrderedDict[str, Any] = OrderedDict(archive.objects[label])
     staged: dict[int, Tensor] = {}
     for name, value in current.items():
         if name not in weights:
             if id(value) not in staged:
                 staged[id(value)] = _stage(value, f"{label}.{name}", archive, parts)
             weights[name] = staged[id(value)]
-    vars(weights)[STATE_VERSIONS] = objects[_label("versions", place)]
+    vars(weights)[STATE_VERSIONS] = archive.objects[_label("versions", place)]
     return weights
 
 
 def _staged_optimizer(
-    archive: Archive,
-    objects: Any,
-    label: str,
-    names: Mapping[int, str],
-    optimizer: Optimizer,
-    parts: dict[str, HeldShard],
+    archive: Archive, label: str, names: Mapping[int, str], optimizer: Optimizer, parts: dict[str, HeldShard]
 ) -> dict[str, Any]:
-    saved, groups = objects[label], _groups(names, optimizer)
+    saved, groups = archive.objects[label], _groups(names, optimizer)
     if saved["kind"] != type(optimizer).__name__:
         raise _misfit(archive, f"the {label} is {saved['kind']} there and {type(optimizer).__name__} here")
     if len(saved["groups"]) != len(groups):

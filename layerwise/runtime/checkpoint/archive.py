@@ -6,9 +6,11 @@ pickle, so it is never read: checkpoint.json holds the same facts.
 
 import hashlib
 import io
+import pickle
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -38,10 +40,17 @@ HeldShard = tuple[Tensor, Sharding | None]  # this rank's shard, and how it was 
 
 
 def pack(objects: object) -> bytes:
-    """`objects` as bytes. It raises `pickle.UnpicklingError` if reading them back would need to run code."""
+    """`objects` as bytes. It refuses if reading them back would need to run code."""
     file = io.BytesIO()
-    torch.save(objects, file)
-    torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=True)
+    try:
+        torch.save(objects, file)
+        torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=True)
+    except (pickle.PickleError, TypeError, AttributeError) as error:
+        found = next((line.strip() for line in str(error).splitlines() if "Unsupported" in line), str(error))
+        raise LayerwiseError(
+            "`extra` or the optimizer holds an object that could not be loaded without running code. Pass tensors, "
+            f"numbers and strings in lists and dicts, such as `scheduler.state_dict()`. ({found:.160})"
+        ) from error
     return file.getvalue()
 
 
@@ -114,9 +123,8 @@ class Archive:
         content = world.share(lambda: read_index(folder))
         self._data: Path = folder / content["data"]
         self._tensors: dict[str, Any] = content["tensors"]
-        self.aliases: dict[str, str] = content["aliases"]  # a tied weight's later names, to its first
+        self._tensors |= {alias: self._tensors[key] for alias, key in content["aliases"].items()}  # tied weights
         self.shapes = {key: torch.Size(entry["shape"]) for key, entry in self._tensors.items()}
-        self.shapes |= {alias: self.shapes[key] for alias, key in self.aliases.items()}
         world.together("load", lambda: self._verify(list(content["files"].items())[world.rank :: world.size]))
 
     def _verify(self, files: list[tuple[str, str]]) -> None:
@@ -127,9 +135,10 @@ class Archive:
                 raise damaged(self.folder, f"{self._data.name}/{name} does not match its checksum")
 
     def dtype(self, key: str) -> torch.dtype:
-        dtype: torch.dtype = getattr(torch, self._tensors[self.aliases.get(key, key)]["dtype"])
+        dtype: torch.dtype = getattr(torch, self._tensors[key]["dtype"])
         return dtype
 
+    @cached_property
     def objects(self) -> Any:
         try:
             return torch.load(self._data / OBJECTS, "cpu", weights_only=True)
@@ -141,13 +150,12 @@ class Archive:
         entries: dict[str, Any] = {}
         places = {}
         for key in parts:
-            entry = self._tensors[self.aliases.get(key, key)]
             chunks = []
-            for offsets, sizes, name, offset, length in entry["shards"]:
+            for offsets, sizes, name, offset, length in self._tensors[key]["shards"]:
                 chunks.append(ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)))
                 place = SimpleNamespace(relative_path=name, offset=offset, length=length, transform_descriptors=None)
                 places[MetadataIndex(key, offsets)] = place
-            entries[key] = TensorStorageMetadata(TensorProperties(self.dtype(key)), torch.Size(entry["shape"]), chunks)
+            entries[key] = TensorStorageMetadata(TensorProperties(self.dtype(key)), self.shapes[key], chunks)
         reader = _Reader(self._data, Metadata(entries, storage_data=places))
         with _explained(f"The checkpoint {self.folder} could not be read"):
             state_dict_loader.load(

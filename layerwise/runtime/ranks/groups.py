@@ -156,7 +156,6 @@ class Ranks:
             raise LayerwiseError(
                 f"The plan is for {mesh.ranks} ranks, but the job has {self.world.size}. Plan again for this job."
             )
-        self._groups: dict[Axes, dist.ProcessGroup] = {}
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Ranks":
         return self
@@ -166,11 +165,6 @@ class Ranks:
 
     def group(self, axes: Axes) -> dist.ProcessGroup:
         """This rank's group along `axes`. All ranks must first ask for it at the same point."""
-        if axes not in self._groups:
-            self._groups[axes] = self._find_group(axes)
-        return self._groups[axes]
-
-    def _find_group(self, axes: Axes) -> dist.ProcessGroup:
         if self.world.group is None:
             raise LayerwiseError("This run is one rank with no process group. Start it with torchrun.")
         if self.mesh.degree(axes) == self.world.size:

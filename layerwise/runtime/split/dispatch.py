@@ -23,7 +23,7 @@ from layerwise.graph.operators import bind, tensors_in
 from layerwise.runtime.split.history import history_of
 from layerwise.runtime.split.reductions import complete
 from layerwise.runtime.split.shards import Sharding, dense_strides, from_rank_0
-from layerwise.runtime.split.tensor import SplitTensor, local, rewrap, whole, wrap, wrap_shard
+from layerwise.runtime.split.tensor import SplitTensor, lines_up, local, rewrap, whole, wrap, wrap_shard
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -87,10 +87,6 @@ def _has_pointwise_twin(op: OpOverload) -> bool:
     """Some in-place operators lack the tag that their out-of-place form has."""
     twin = getattr(getattr(torch.ops.aten, _name(op), None), overload_name(op), None)
     return op.namespace == "aten" and twin is not None and torch.Tag.pointwise in twin.tags
-
-
-def _lines_up(tensor: Tensor, sharding: Sharding) -> bool:
-    return type(tensor) is SplitTensor and not tensor.view_of and tensor.sharding.key == sharding.key
 
 
 def _alias(op: OpOverload, args: Args, kwargs: Kwargs) -> Tensor:
@@ -158,7 +154,7 @@ def _elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     if type(lead) is not SplitTensor or lead.view_of or len(schema(op).returns) != 1:
         return _on_whole(op, args, kwargs)
     sharding = lead.sharding
-    others = [tensor for tensor in tensors if not _lines_up(tensor, sharding)]
+    others = [tensor for tensor in tensors if not lines_up(tensor, sharding)]
     if any(t.ndim for t in others) and torch.broadcast_shapes(lead.shape, *(t.shape for t in others)) != lead.shape:
         return _on_whole(op, args, kwargs)
     numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, int | float | complex)]
@@ -174,7 +170,7 @@ def _elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     def shard(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return local(value) if not others or _lines_up(value, sharding) else sharding.take(whole(value))
+        return local(value) if not others or lines_up(value, sharding) else sharding.take(whole(value))
 
     result = op(*map(shard, args), **{key: shard(value) for key, value in kwargs.items()})
     if schema(op).is_mutable:

@@ -35,18 +35,14 @@ class SplitTensor(DTensor):
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if self.ndim == 0 else object.__format__(self, format_spec)
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        self.untyped_storage()
-
-    def storage(self) -> NoReturn:
-        self.untyped_storage()
-
-    def untyped_storage(self) -> NoReturn:
+    def untyped_storage(self, *_: object) -> NoReturn:
         raise LayerwiseError(
             "This tensor is split over the ranks, so saving it would write only one rank's part. Call "
             "`layerwise.full_state_dict(model)` on every rank and save rank 0's result, or use `layerwise.save`, "
             "which also takes the optimizer."
         )
+
+    storage = __reduce_ex__ = untyped_storage
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         with torch.no_grad():
@@ -77,7 +73,7 @@ class SplitTensor(DTensor):
         sharding, value = self.sharding, value.detach()
         if self.view_of:
             self.data.copy_(value)
-        elif type(value) is SplitTensor and not value.view_of and value.sharding.key == sharding.key:
+        elif lines_up(value, sharding):
             history.history_of(sharding.ranks).record("data", sharding.number, ())
             _torch.set_local_tensor(self, local(wrap_shard(self, local(value))))
         else:
@@ -107,6 +103,10 @@ def wrap(shard: Tensor, sharding: Sharding, spec: DTensorSpec) -> SplitTensor:
     tensor: SplitTensor = SplitTensor.__new__(SplitTensor, shard, spec, requires_grad=False)  # type: ignore[assignment]
     tensor.sharding = sharding
     return tensor
+
+
+def lines_up(tensor: Tensor, sharding: Sharding) -> bool:
+    return type(tensor) is SplitTensor and not tensor.view_of and tensor.sharding.key == sharding.key
 
 
 def rewrap(tensor: SplitTensor) -> SplitTensor:
@@ -154,11 +154,9 @@ def whole(tensor: Tensor) -> Tensor:
         return local_tensor(tensor)
     history.agree(sharding.ranks, f"a read of a split tensor of shape {tuple(tensor.shape)}")
     gathered = sharding.gather(local_tensor(tensor))
-    return (
-        gathered
-        if tensor.is_contiguous()
-        else gathered.new_empty_strided(tensor.shape, tensor.stride()).copy_(gathered)
-    )
+    if tensor.is_contiguous():
+        return gathered
+    return gathered.new_empty_strided(tensor.shape, tensor.stride()).copy_(gathered)
 
 
 def shard_of(parameter: Tensor, whole_tensor: Tensor) -> Tensor:
@@ -190,7 +188,7 @@ class GradientSplitter:
         is_returned = _torch.is_returned(_torch.current_node())  # by `autograd.grad`, as the rank's own
         if is_returned or self.keeps_whole():
             return gradient.full_tensor() if type(gradient) is DTensor else whole(gradient)
-        if type(gradient) is SplitTensor and not gradient.view_of and gradient.sharding.key == sharding.key:
+        if lines_up(gradient, sharding):
             return None
         if type(gradient) is DTensor:  # from `to_local`
             shard = local_tensor(gradient)

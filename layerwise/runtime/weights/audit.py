@@ -34,9 +34,7 @@ class Audit:
     """Each wanted tensor goes by the place where it was made."""
 
     makers: list[Address] = field(default_factory=list)
-    shared: dict[Address, list[Address]] = field(
-        default_factory=dict
-    )  # its other places, if initialisers came after a tie
+    shared: dict[Address, list[Address]] = field(default_factory=dict)  # its other places, if tied before initialisers
     doubts: dict[Address, str] = field(default_factory=dict)  # why they would not give its value
     culprits: set[str] = field(default_factory=set)  # modules whose constructors write unseen
     unused: set[str] = field(default_factory=set)  # modules whose `init_weights` building the model leaves out

@@ -9,7 +9,7 @@ import gc
 import inspect
 import sys
 import sysconfig
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -17,7 +17,9 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
+from layerwise.graph.capture.guards.objects import contents
 from layerwise.graph.capture.guards.origins import is_users
+from layerwise.graph.capture.guards.places import ABSENT
 from layerwise.runtime.weights.initialisers import METHODS, method, walks_itself
 
 TRUSTED = ("torch", "transformers", "layerwise")  # their constructors leave all values to their initialiser methods
@@ -81,8 +83,8 @@ class _Scan:
         if type(inner) is not FunctionType or inner.__code__ in self.seen:
             return
         if self.follows(inner.__globals__, inner.__code__):
-            cells = zip(inner.__code__.co_freevars, inner.__closure__ or (), strict=True)
-            self.code(inner.__code__, {**inner.__globals__, **dict(_filled(cells))})
+            cells = zip(inner.__code__.co_freevars, map(contents, inner.__closure__ or ()), strict=True)
+            self.code(inner.__code__, inner.__globals__ | {name: value for name, value in cells if value is not ABSENT})
 
     def held_by(self, items: list[object]) -> None:
         """The user's functions in containers, partials and helper objects, which may have run as callbacks."""
@@ -152,14 +154,6 @@ class _Scan:
         """Flags and modes change which tensors are written, which their versions show. A scale does not."""
         defaults = (p.default for p in inspect.signature(getattr(self.part, name)).parameters.values())
         return any(default is None or type(default) in (int, float) for default in defaults)
-
-
-def _filled(cells: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    for name, cell in cells:
-        try:
-            yield name, cell.cell_contents
-        except ValueError:  # not assigned yet
-            continue
 
 
 def _name(step: dis.Instruction) -> str:

@@ -106,13 +106,11 @@ class Buffers:
     def apart(self, module: nn.Module) -> frozenset[str]:
         """The buffers that may differ by replica in a forward that does not start from rank 0's. Collective."""
         others = {name: buffer for name, buffer in module.named_buffers() if name not in self.updated}
-        if not others:
-            return frozenset(self.updated)
         world = self.ranks.world
-        if len(set(world.agree("a forward call", (checksum(list(others.values())),)))) > 1:
-            rows = world.exchange("a forward call", {name: checksum([buffer]) for name, buffer in others.items()})
-            return frozenset(self.updated).union(name for name in others if len({row.get(name) for row in rows}) > 1)
-        return frozenset(self.updated)
+        if not others or len(set(world.agree("a forward call", (checksum(list(others.values())),)))) == 1:
+            return frozenset(self.updated)
+        rows = world.exchange("a forward call", {name: checksum([buffer]) for name, buffer in others.items()})
+        return frozenset(self.updated).union(name for name in others if len({row.get(name) for row in rows}) > 1)
 
 
 def checksum(tensors: Sequence[Tensor]) -> int:
