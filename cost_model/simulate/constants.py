@@ -1,7 +1,8 @@
 """Every figure of the cost model that was fitted, measured or assumed, by source. Each comment opens with the unit.
 
-No value for the CPU has a recorded source. A device's and a link's own figures are in the presets, and the search's
-thresholds are beside the code that uses them.
+An estimate was chosen by judgement, and no fit or run of its own stands behind it. Every value for the CPU is one.
+Only the whole model is checked, in experiments/results. A device's and a link's own figures are in the presets, and
+the search's thresholds are beside the code that uses them.
 """
 
 # Source: fitted, as a group, to runs of the 11 cases that experiments/gpu_predictions.py lists in `MODELS`.
@@ -39,7 +40,7 @@ TREE_EFFICIENCY = 0.75  # share of the cards' rate that a tree of over two nodes
 # Source: without NVLS, all-reduce's rate is within a tenth of its two halves'.
 NVLS_GAIN = 1.2  # times the rate of all-gather and reduce-scatter, above which a node's switch is taken to do the sums
 
-# Source: not recorded, for all that follow. First the kernels. A measured device has the first two in its figures.
+# Source: estimates of what kernels reach and launch. A measured device has the first two in its figures.
 MATRIX_EFFICIENCY = 0.7  # share of a data sheet's arithmetic that good kernels reach
 BANDWIDTH_EFFICIENCY = 0.85  # share of a data sheet's bandwidth that they reach
 ATTENTION_EFFICIENCY = 0.45  # share of a matrix product's rate: softmax and dropout run between the products
@@ -53,20 +54,20 @@ FRESH_WRITES = {"cuda": 1.0, "cpu": 2.5}  # times the bytes: a CPU's new tensor 
 LOSS_KERNELS = 12  # launches for the loss, with the copies into and out of the graphs
 OPTIMIZER_KERNELS = {"cuda": 0.1, "cpu": 3}  # launches for each tensor that gets a gradient
 
-# The host.
+# Source: estimates of the host's overheads.
 GRAPH_LAUNCH_SECONDS = 2e-5  # seconds to launch a CUDA graph
 HOST_COPY_SECONDS = 1e-5  # seconds before a copy to or from the host moves its bytes
 OFFLOAD_SECONDS = 3e-5  # seconds that an offloaded tensor adds: its two copies each cut a region in two
 EAGER_LAYER_SECONDS = 5e-5, 6e-5  # seconds of Python and autograd around a layer's forward and backward, on the CPU
 EAGER_TENSOR_SECONDS = 1.5e-5  # seconds of Python for each tensor that is packed, unpacked or converted, on the CPU
 
-# Streams. The runtime's scheduler gets these in its `Rates`.
+# Source: estimates of how kernels share a GPU between streams. The runtime's scheduler gets these in its `Rates`.
 ROOFLINE_REACHED = 0.7  # share of a data sheet's rate at which a kernel has the GPU to itself
 RAMP_SECONDS = 5e-6  # seconds of the GPU that a kernel leaves unused while it starts and drains
 LEAST_FILL = 0.15  # share of the GPU that the smallest kernel keeps busy
 CROSSING_SECONDS = 1e-6  # seconds by which an edge between streams delays its kernel
 
-# Memory.
+# Source: estimates of the memory that tensors cannot use. experiments/results/gpu_memory.md checks whole peaks.
 USABLE_SHARE = 0.98  # GiB that CUDA can allocate, for each gigabyte in a GPU's name
 ALLOCATOR_SHARE = {"cuda": 0.96, "cpu": 1.0}  # share of a budget to aim at; the rest is for rounding and fragmentation
 LIBRARY_BYTES = {"cuda": 64 * 2**20, "cpu": 0}  # bytes of cuBLAS's and cuDNN's workspaces
