@@ -1,9 +1,9 @@
 """Nodes of equal devices, and the time of a collective over any group of their ranks."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import reduce
-from typing import Annotated, Any, overload
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -89,11 +89,7 @@ class Cluster:
             return size_bytes * 2.0
         return bytes_sent(kind, size_bytes, ranks)
 
-    @overload
-    def seconds(self, kind: str, size_bytes: float, ranks: int, nodes: int, sharing: int = 1) -> float: ...
-    @overload
-    def seconds(self, kind: str, size_bytes: Array, ranks: int, nodes: int, sharing: int = 1) -> Array: ...
-    def seconds(self, kind: str, size_bytes: float | Array, ranks: int, nodes: int, sharing: int = 1) -> float | Array:
+    def seconds(self, kind: str, size_bytes: Size, ranks: int, nodes: int, sharing: int = 1) -> Size:
         """One collective over `ranks` ranks on `nodes` nodes, while `sharing` such groups run on each node.
 
         `size_bytes` is the larger of one rank's input and output, as in nccl-tests. No bytes take no time.
@@ -201,7 +197,7 @@ class Cluster:
             "format": FORMAT,
             **{name: getattr(self, name) for name in (*names, "cpu_seconds_per_byte", "cpu_seconds_per_call")},
             "parameter_server": self.parameter_server,
-            "device": self.device.to_dict(),
+            "device": asdict(self.device),
             "node": self.node.to_dict(),
             "network": self.network.to_dict() | ({"cards": self.cards} if self.cards else {}),
             "runs": [run.to_dict() for run in self.runs],

@@ -1,7 +1,7 @@
 """What one rank computes with."""
 
 from dataclasses import asdict, dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 from pydantic import BeforeValidator
@@ -37,9 +37,6 @@ class Device:
         if dtype.is_floating_point and dtype.itemsize <= 2:
             return self.bf16_flops_per_second
         return self.tf32_flops_per_second if tf32 and dtype == torch.float32 else self.fp32_flops_per_second
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
     @staticmethod
     def read(given: Fields, base: "Device | None") -> "Device":

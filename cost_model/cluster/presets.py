@@ -4,9 +4,10 @@ import math
 import re
 import tomllib
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from importlib import resources
+from typing import Any
 
 from layerwise.cost_model.cluster import Cluster, shape_name
 from layerwise.cost_model.cluster.collectives import MAX_RANKS, Curve, Link
@@ -17,15 +18,8 @@ from layerwise.errors import LayerwiseError
 _SMALLER_MEMORY_GB_S = {("a100", 40): 1555, ("p100", 12): 549}  # NVIDIA's nominal rates, where they are lower too
 
 
-@dataclass(frozen=True)
-class Preset:
-    device: Device
-    node: Link
-    network: Link
-    slots: int = 8
-    cards: int | None = None
-    cpu_seconds_per_byte: float = 0.0
-    cpu_seconds_per_call: float = 0.0
+def _one_rank(device: Device, node: Link, network: Link, **others: Any) -> Cluster:
+    return Cluster("", device, 1, 1, node, network, **others)
 
 
 def _gpu(
@@ -49,7 +43,8 @@ def _nvlink(nominal_gb_s: int, hop_seconds: float, launch_seconds: float) -> Lin
 
 
 @cache
-def presets() -> dict[str, Preset]:
+def presets() -> dict[str, Cluster]:
+    """Each with one rank and no name, which `preset_cluster` fills in."""
     fits = tomllib.loads(
         resources.files("layerwise.cost_model.cluster").joinpath("fitted_curves.toml").read_text("utf-8")
     )
@@ -62,35 +57,35 @@ def presets() -> dict[str, Preset]:
     ethernet = _network(10, "Ethernet", 50e-6)
     core_source = "rounded from `layerwise profile` on one AMD EPYC core, with bf16 taken as fp32"
     return {
-        "p100": Preset(
+        "p100": _one_rank(
             _gpu("Tesla P100 SXM2 16GB", 15.9, (5.3, 10.6, 10.6, 21.2, 10.6), 732, 12, 3),
             _nvlink(80, 1.5e-6, 10e-6),
             _network(100),
         ),
-        "v100": Preset(
+        "v100": _one_rank(
             _gpu("Tesla V100 SXM2 32GB", 31.7, (7.8, 15.7, 15.7, 125, 15.7), 900, 12, 2.5),
             _nvlink(150, 1.2e-6, 9e-6),
             _network(100),
         ),
-        "a100": Preset(
+        "a100": _one_rank(
             _gpu("A100 SXM 80GB", 79.1, (19.5, 19.5, 156, 312, 312), 2039, 24, 2),
             fitted("a100_node", _nvlink(300, 1e-6, 8e-6)),
             _network(200),
         ),
-        "h100": Preset(_gpu("H100 SXM 80GB", 79.1, hopper, 3350, 45, 1.5), *hopper_links),
-        "h200": Preset(_gpu("H200 SXM 141GB", 139.7, hopper, 4800, 45, 1.5), *hopper_links),
-        "l40s": Preset(
+        "h100": _one_rank(_gpu("H100 SXM 80GB", 79.1, hopper, 3350, 45, 1.5), *hopper_links),
+        "h200": _one_rank(_gpu("H200 SXM 141GB", 139.7, hopper, 4800, 45, 1.5), *hopper_links),
+        "l40s": _one_rank(
             _gpu("L40S 48GB", 44.4, (1.4, 91.6, 183, 362, 362), 864, 24, 1.5),
             fitted("l40s_node", Link(20e9, 1.4e-6, 4e-6, "PCIe 4", shared=True)),
             _network(200),
         ),
-        "workstation": Preset(
+        "workstation": _one_rank(
             _gpu("GeForce RTX 4090 24GB", 23.5, (1.3, 82.6, 82.6, 165, 165), 1008, 24, 1.5),
             Link(8e9, 2e-6, 6e-6, "estimate for PCIe 4 through host memory", shared=True),
             ethernet,
             cards=1,
         ),
-        "cpu": Preset(
+        "cpu": _one_rank(
             Device("CPU core", "cpu", 8 * 2**30, 45e9, 90e9, 90e9, 12e9, 90e9, 30e9, 1.1e9, 3e-6, core_source),
             Link(1.2e9, 50e-6, 50e-6, "rounded from `layerwise profile` with gloo on loopback"),
             _network(10, "Ethernet", 150e-6),
@@ -119,18 +114,8 @@ def preset_cluster(spec: str) -> Cluster:
         if per_node % preset.slots:
             raise LayerwiseError(f"{spec!r} does not fill nodes of {preset.slots}. Write it as {name}:NODESxN.")
         nodes, per_node = per_node // preset.slots, preset.slots
-    return Cluster(
-        f"{name}:{shape_name(nodes, per_node)}",
-        preset.device,
-        nodes,
-        per_node,
-        preset.node,
-        preset.network,
-        cards=preset.cards,
-        slots=per_node if nodes > 1 else max(preset.slots, per_node),
-        cpu_seconds_per_byte=preset.cpu_seconds_per_byte,
-        cpu_seconds_per_call=preset.cpu_seconds_per_call,
-    )
+    slots = per_node if nodes > 1 else max(preset.slots, per_node)
+    return replace(preset, name=f"{name}:{shape_name(nodes, per_node)}", nodes=nodes, per_node=per_node, slots=slots)
 
 
 def preset_for(device: Device) -> str:

@@ -9,13 +9,12 @@ import statistics
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from layerwise.cost_model.cluster import FORMAT, Cluster, shape_name
-from layerwise.cost_model.cluster.collectives import Curve
 from layerwise.cost_model.cluster.device import FIGURES, Device
 from layerwise.cost_model.cluster.file import load_cluster, save_cluster
 from layerwise.cost_model.cluster.presets import preset_for, presets
@@ -26,7 +25,6 @@ from layerwise.files import cache_folder
 from layerwise.mesh import prime_factors
 from layerwise.runtime.ranks.groups import world
 
-T = TypeVar("T")
 Progress = Callable[[str], None]
 
 _QUICK_SECONDS = 0.012
@@ -44,30 +42,29 @@ def measure_cluster(device: torch.device, progress: Progress | None = None, *, f
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
             stack.callback(torch.cuda.empty_cache)
-        watch = Stopwatch(device, world()) if world().size > 1 else None
-        return _cached_or_measured(device, watch, progress or (lambda message: None), fresh)
+        return _cached_or_measured(device, progress or (lambda message: None), fresh)
 
 
-def _cached_or_measured(device: torch.device, watch: Stopwatch | None, progress: Progress, fresh: bool) -> Cluster:
-    first = watch is None or dist.get_rank() == 0
-    settings = _from_all(_settings(device), watch)
+def _cached_or_measured(device: torch.device, progress: Progress, fresh: bool) -> Cluster:
+    job = world()
+    settings = job.exchange("measuring the cluster", _settings(device))
     per_node = _per_node(settings)
     key = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:24]
     path = cache_folder() / "clusters" / f"{key}.json"
-    cached = _from_all(_read_cache(path) if first and not fresh else None, watch)[0]
-    if cached and (watch is None or _still_holds(cached, watch)):
+    cached = None if fresh else job.share(lambda: _read_cache(path))
+    if cached and (job.size == 1 or _still_holds(cached, Stopwatch(device, job))):
         return cached
 
     progress(f"Timing {device_name(device)}")
-    slowest = _combined(_from_all(measure_device(device, per_node), watch))
+    slowest = _combined(job.exchange("measuring the cluster", measure_device(device, per_node)))
     nodes, preset = len(settings) // per_node, preset_for(slowest)
     # A tier that the job does not use keeps a preset's figures, which only `resized` can bring into play.
     like = presets()[preset]
     name = f"{preset if preset != 'workstation' else 'gpu'}:{shape_name(nodes, per_node)}"
     cluster = Cluster(name, slowest, nodes, per_node, like.node, like.network, like.cards, slots=per_node)
-    if watch:
-        cluster = _with_links(cluster, watch, progress)
-    if first:
+    if job.size > 1:
+        cluster = _with_links(cluster, Stopwatch(device, job), progress)
+    if job.rank == 0:
         with contextlib.suppress(LayerwiseError):  # a read-only cache costs only time
             save_cluster(cluster, path)
     return cluster
@@ -104,10 +101,6 @@ def _per_node(settings: list[dict[str, Any]]) -> int:
     return per_node
 
 
-def _from_all(value: T, watch: Stopwatch | None) -> list[T]:
-    return [value] if watch is None else watch.world.exchange("measuring the cluster", value)
-
-
 def _read_cache(path: Path) -> Cluster | None:
     try:
         return load_cluster(path)
@@ -128,13 +121,9 @@ def _combined(devices: list[Device]) -> Device:
     return replace(min(devices, key=lambda device: device.fp32_flops_per_second), **figures)
 
 
-def _world_curve(cluster: Cluster) -> Curve | None:
-    curves = (*cluster.runs, *(curve for link in cluster.links.values() if link.measured for curve in link.curves))
-    return next((c for c in curves if c.kind == "all_reduce" and c.ranks == cluster.ranks), None)
-
-
 def _still_holds(cluster: Cluster, watch: Stopwatch) -> bool:
-    curve = _world_curve(cluster)
+    curves = (*cluster.runs, *(curve for link in cluster.links.values() if link.measured for curve in link.curves))
+    curve = next((c for c in curves if c.kind == "all_reduce" and c.ranks == cluster.ranks), None)
     if curve is None or cluster.ranks != dist.get_world_size():
         return False
     with watch.groups([list(range(cluster.ranks))], cluster.nodes) as group:

@@ -1,7 +1,6 @@
 """Times one rank's device, in about a second."""
 
 import contextlib
-import os
 import platform
 import re
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 import torch
 
 from layerwise.cost_model.cluster.device import Device
+from layerwise.host_memory import usable_bytes
 
 _BUFFER_BYTES = 64 * 2**20  # two of them outgrow the caches
 
@@ -36,7 +36,7 @@ def measure_device(device: torch.device, per_node: int) -> Device:
     return Device(
         name=device_name(device),
         kind=device.type,
-        memory_bytes=torch.cuda.mem_get_info(device)[1] if cuda else _host_memory_bytes() // per_node,
+        memory_bytes=torch.cuda.mem_get_info(device)[1] if cuda else usable_bytes() // per_node,
         fp64_flops_per_second=fp64,
         fp32_flops_per_second=fp32,
         tf32_flops_per_second=tf32,
@@ -52,21 +52,17 @@ def measure_device(device: torch.device, per_node: int) -> Device:
 
 def _best_seconds(work: Callable[[], object], device: torch.device, calls: int) -> float:
     """The best of five batches, since other jobs only ever add time."""
+    synchronize = torch.get_device_module(device).synchronize
     work()
     times = []
     for _ in range(5):
-        _wait(device)
+        synchronize(device)
         start = time.perf_counter()
         for _ in range(calls):
             work()
-        _wait(device)
+        synchronize(device)
         times.append((time.perf_counter() - start) / calls)
     return min(times)
-
-
-def _wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
 
 
 @contextlib.contextmanager
@@ -118,11 +114,3 @@ def _kernel_seconds(device: torch.device) -> float:
         for _ in range(calls):
             value.add_(1)
     return _best_seconds(graph.replay, device, 4) / calls
-
-
-def _host_memory_bytes() -> int:
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for container_limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(container_limit).read_text()))
-    return min(limits)
