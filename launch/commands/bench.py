@@ -91,12 +91,9 @@ ON_MANY_RANKS: Rivals = {"ddp": (_ddp, "data"), "fsdp2": (_fsdp2, "sharded")}
 ON_ONE_RANK: Rivals = {"eager": (lambda source, _, device: source.build(device), None), "compile": (_compiled, None)}
 
 
-@flags.with_planning_flags
+@flags.with_shared_flags
 def bench(
-    model: flags.Model,
-    inputs: flags.Inputs = None,
-    amp: flags.Amp = None,
-    channels_last: flags.ChannelsLast = False,
+    source: Source,
     plan: flags.PlanFile = None,
     against: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Only ddp or fsdp2; on one rank, eager or compile.")
@@ -108,7 +105,6 @@ def bench(
     options: dict[str, Any],
 ) -> None:
     """Time training steps beside DDP and FSDP2, or on one rank beside eager PyTorch and torch.compile."""
-    source = Source(model, tuple(inputs or ()), amp, channels_last)
     found, results = race(source, {**options, "plan": plan}, against, rounds, steps)
     if world().rank == 0 and as_json:
         print(json.dumps({"ranks": found.ranks, "results": results}))
@@ -135,7 +131,15 @@ def race(
 
     def warm_up(entrant: Entrant, model: nn.Module, start: float) -> None:
         fused = entrant.name != "fsdp2" or optimizer == "adamw"  # DTensor has no fused SGD
-        step = _stepper(model, job.make_optimizer(optimizer, model, RATE, fused), call, source, device)
+        updater = job.make_optimizer(optimizer, model, RATE, fused)
+
+        def step() -> None:
+            with source.autocast(device):
+                output = model(*call[0], **call[1])
+            loss_of(output).backward()
+            updater.step()
+            updater.zero_grad()
+
         _time(step, 1, device)
         entrant.start_seconds = time.perf_counter() - start
         _time(step, WARM_UP_STEPS, device)
@@ -163,25 +167,11 @@ def race(
     return plan, [entrant.to_dict() for entrant in entrants]
 
 
-def _stepper(
-    model: nn.Module, optimizer: torch.optim.Optimizer, call: ExampleCall, source: Source, device: torch.device
-) -> Callable[[], None]:
-    def step() -> None:
-        with source.autocast(device):
-            output = model(*call[0], **call[1])
-        loss_of(output).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
-
-
 def _time(step: Callable[[], None], steps: int, device: torch.device) -> float:
     """Seconds a step, on the slowest rank."""
 
     def now() -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        torch.get_device_module(device).synchronize(device)
         world().agree("bench's clock")
         return time.perf_counter()
 

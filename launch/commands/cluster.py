@@ -23,7 +23,7 @@ from layerwise.files import keep_inputs
 from layerwise.launch import progress
 from layerwise.launch.commands.flags import AsJson
 from layerwise.plan.text import printable
-from layerwise.runtime.ranks.groups import join
+from layerwise.runtime.ranks.groups import join, world
 from layerwise.units import format_bytes, format_flops, format_rate, format_seconds, parse_bytes
 
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write a cluster file: TOML, or JSON if so named.")]
@@ -69,7 +69,22 @@ def cluster(
             progress.say(f"a log is from {printable(chosen.device.name)}, so each device has {memory}")
         for gpu in sorted({gpu for run in runs for gpu in run.devices if family_of(gpu) != family_of(asked.name)}):
             progress.say(f"warning: a log is from {printable(gpu.upper())}, not {asked.name}")
-    predictions = [_predict(chosen, request) for request in predict or []]
+    _deliver(chosen, output, as_json, [_predict(chosen, request) for request in predict or []])
+
+
+def profile(output: Output = None, as_json: AsJson = False) -> None:
+    """Measure this job's devices and links. Run it under torchrun, as you would run the training."""
+    joined_here = not dist.is_initialized()
+    device = join()
+    first = world().rank == 0
+    measured = measure_cluster(device, (lambda step: print(step, file=sys.stderr)) if first else None, fresh=True)
+    if joined_here and dist.is_initialized():
+        dist.destroy_process_group()
+    if first:
+        _deliver(measured, output, as_json, [])
+
+
+def _deliver(chosen: Cluster, output: Path | None, as_json: bool, predictions: list[dict[str, Any]]) -> None:
     if output:
         save_cluster(chosen, output)
     if as_json:
@@ -78,24 +93,6 @@ def cluster(
         print(*(f"{prediction['seconds']:.6g}" for prediction in predictions), sep="\n")
     else:
         _show(chosen, output)
-
-
-def profile(output: Output = None, as_json: AsJson = False) -> None:
-    """Measure this job's devices and links. Run it under torchrun, as you would run the training."""
-    joined_here = not dist.is_initialized()
-    device = join()
-    first = not dist.is_initialized() or dist.get_rank() == 0
-    measured = measure_cluster(device, (lambda step: print(step, file=sys.stderr)) if first else None, fresh=True)
-    if joined_here and dist.is_initialized():
-        dist.destroy_process_group()
-    if not first:
-        return
-    if output:
-        save_cluster(measured, output)
-    if as_json:
-        print(json.dumps(measured.to_dict(), indent=1))
-    else:
-        _show(measured, output)
 
 
 def _predict(chosen: Cluster, request: str) -> dict[str, Any]:

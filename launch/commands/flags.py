@@ -10,20 +10,23 @@ import typer
 
 from layerwise.errors import LayerwiseError
 from layerwise.launch.models import zoo
+from layerwise.launch.models.sources import Source
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help=f"{zoo.FORMS}.", show_default=False)]
-Inputs = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--input",
-        metavar="SHAPE",
-        help="One replica's input, such as 32x3x224x224 or mask=8x128:bool. Repeat it for further arguments.",
-    ),
-]
+_INPUT_HELP = "One replica's input, such as 32x3x224x224 or mask=8x128:bool. Repeat it for further arguments."
+
 Amp = Annotated[str | None, typer.Option(metavar="bf16|fp16", help="Run under autocast.")]
 ChannelsLast = Annotated[bool, typer.Option("--channels-last", help="Lay images and filters out channels-last.")]
 PlanFile = Annotated[Path | None, typer.Option("--plan", metavar="FILE", help="Run this plan instead of searching.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _source(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=f"{zoo.FORMS}.", show_default=False)],
+    inputs: Annotated[list[str] | None, typer.Option("--input", metavar="SHAPE", help=_INPUT_HELP)] = None,
+    amp: Amp = None,
+    channels_last: ChannelsLast = False,
+) -> Source:
+    return Source(model, tuple(inputs or ()), amp, channels_last)
 
 
 def _flag(text: str, metavar: str | None = None, *names: str) -> Any:
@@ -48,19 +51,21 @@ def _planning(
     """Its signature is the options of `parallelize`, as flags."""
 
 
-def with_planning_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command the planning flags. It receives those that were set as the dict `options`."""
-    shared = inspect.signature(_planning).parameters
-    own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "options"]
+def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """A command gets the planning flags that were set as the dict `options`, and MODEL with its flags as `source`."""
+    own, planning = inspect.signature(command).parameters, inspect.signature(_planning).parameters
+    source = dict(inspect.signature(_source).parameters) if "source" in own else {}
 
     @functools.wraps(command)
     def wrapper(**values: Any) -> None:
-        options = {name: value for name in shared if (value := values.pop(name, None)) is not None}
+        options = {name: value for name in planning if (value := values.pop(name, None)) is not None}
         if pins := options.pop("pin", None):
             options["pin"] = parse_pins(pins)
+        if source:
+            values["source"] = _source(*map(values.pop, source))
         command(options=options, **values)
 
-    parameters = [*own, *shared.values()]
+    parameters = [each for name, each in {**source, **own, **planning}.items() if name not in ("source", "options")]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper

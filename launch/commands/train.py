@@ -2,12 +2,12 @@
 
 import math
 import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 import typer
-from torch import nn
 
 from layerwise.errors import LayerwiseError
 from layerwise.launch import job
@@ -28,7 +28,7 @@ DEFAULT_BATCH = 32
 SMALLEST_PIXELS = 32  # a library's model halves the image five times
 
 
-@flags.with_planning_flags
+@flags.with_shared_flags
 def train(
     model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=f"{zoo.FORMS}. Default: a small CNN.")] = None,
     data: Annotated[
@@ -84,7 +84,8 @@ def train(
 
     size, image = wanted or (batch or DEFAULT_BATCH, _default_shape(dataset, bool(library)))
     torch.manual_seed(seed)
-    plain = ranks.together("building the model", lambda: _build(model, image, dataset.classes))
+    build = partial(small_cnn, image) if model is None else partial(zoo.build, model)
+    plain = ranks.together("building the model", lambda: build(dataset.classes))
     dataset = dataset.prepared(crop=crop, mirror=mirror)
     from_trained = not fresh and ranks.share(lambda: pretrained.names_weights(model))
     if model and from_trained:
@@ -140,7 +141,3 @@ def _default_workers() -> int:
     """A rank's share of the cores, less one for itself."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(0, min(12, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1))
-
-
-def _build(model: str | None, shape: ImageShape, classes: int) -> nn.Module:
-    return small_cnn(shape, classes) if model is None else zoo.build(model, classes)

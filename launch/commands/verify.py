@@ -46,19 +46,15 @@ class Difference:
         return self.error <= self.allowed
 
 
-@flags.with_planning_flags
+@flags.with_shared_flags
 def verify(
-    model: flags.Model,
-    inputs: flags.Inputs = None,
-    amp: flags.Amp = None,
-    channels_last: flags.ChannelsLast = False,
+    source: Source,
     plan: flags.PlanFile = None,
     as_json: flags.AsJson = False,
     *,
     options: dict[str, Any],
 ) -> None:
     """Check that a plan gives the plain model's outputs, gradients, buffers and weights. Exit status 1 if not."""
-    source = Source(model, tuple(inputs or ()), amp, channels_last)
     found, rows, planned = compare(source, {**options, "plan": plan})
     agrees, console = all(row.agrees for row in rows), job.console()
     if as_json and world().rank == 0:
@@ -71,8 +67,8 @@ def verify(
             verdict = "ok" if row.agrees else "DIFFERS"
             table.add_row(row.kind, str(row.tensors), f"{row.error:.1e}", f"{row.allowed:.1e}", row.worst, verdict)
         subject = "The plan" if planned else "The plan did not run. Its fallback"
-        verdict = "agrees with" if agrees else "DIFFERS from"
-        console.print("", table, f"{subject} {verdict} the plain model, in {amp or 'float64'} with dropout off.")
+        verdict, precision = "agrees with" if agrees else "DIFFERS from", source.amp or "float64"
+        console.print("", table, f"{subject} {verdict} the plain model, in {precision} with dropout off.")
     world().agree("the end of verify")  # torchrun stops rank 0 as soon as another exits with an error
     if not agrees:
         raise typer.Exit(1)

@@ -144,13 +144,13 @@ class Source:
         scaled = (replace(one, shape=(max(1, round(one.shape[0] * factor)), *one.shape[1:])) for one in inputs)
         return replace(self, inputs=tuple(map(str, scaled)))
 
-    def build(self, device: DeviceLike, classes: int | None = None) -> nn.Module:
+    def build(self, device: DeviceLike) -> nn.Module:
         """The model with fresh weights. One that cannot be built on the meta device is built on the CPU instead."""
         if torch.device(device).type == "meta":
             with contextlib.suppress(Exception), torch.device("meta"):  # a constructor may read a tensor's values
-                return lay_out(zoo.build(self.model, classes), self.channels_last)
+                return lay_out(zoo.build(self.model), self.channels_last)
             device = "cpu"
-        return lay_out(zoo.build(self.model, classes).to(device), self.channels_last)
+        return lay_out(zoo.build(self.model).to(device), self.channels_last)
 
     def example(self, device: DeviceLike, seed: int = 0) -> ExampleCall:
         """Random arguments, which depend only on the seed."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +41,7 @@ def load_into(module: nn.Module, model: str, classes: Sequence[str]) -> tuple[Tr
     library, _, name = model.partition(":")
     try:
         with torch.random.fork_rng(devices=[]):
-            weights, trained = _READERS[library](name)
+            weights, trained = _timm(name) if library == "timm" else _hugging_face(name)
     except LayerwiseError:
         raise
     except Exception as error:  # the hub's client and each file format have their own kinds
@@ -132,6 +132,3 @@ def _quiet(logging: Any) -> Iterator[None]:
         logging.set_verbosity_error()
         logging.disable_progress_bar()
         yield
-
-
-_READERS: dict[str, Callable[[str], tuple[Mapping[str, Tensor], Trained]]] = {"timm": _timm, "hf": _hugging_face}

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from layerwise.errors import LayerwiseError
 from layerwise.launch import job
 from layerwise.launch.models.sources import autocast, tensors_in, to_channels_last
-from layerwise.launch.training.datasets import PADDING, Batches, Data, mix, shuffled
+from layerwise.launch.training.datasets import PADDING, Batches, Data, mix
 from layerwise.launch.training.images import ImageShape
 from layerwise.runtime.checkpoint import has_checkpoint, load, save
 from layerwise.runtime.module.parallel import ParallelModule
@@ -91,7 +91,8 @@ class Trainer:
 
     def _train_epoch(self, epoch: int) -> float:
         recipe, model = self.recipe, self.model.train()
-        order, seed, done = shuffled(self.count, recipe.seed, epoch), (recipe.seed, epoch), self.seen % self.count
+        seed, done = (recipe.seed, epoch), self.seen % self.count
+        order = torch.randperm(self.count, generator=torch.Generator().manual_seed(mix(*seed)))
         batches = Batches(self.data.train, order, recipe.shape, recipe.batch, model.replica, model.replicas, seed, done)
         total = torch.zeros((), device=self.device)
         for step, (images, labels) in enumerate(self._track(batches, f"epoch {epoch + 1}/{recipe.epochs}"), 1):
