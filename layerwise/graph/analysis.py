@@ -11,7 +11,7 @@ from torch import Tensor
 
 from layerwise import _torch
 from layerwise.errors import CaptureError
-from layerwise.graph import labels, rules
+from layerwise.graph import blocks, labels, rules
 from layerwise.graph.ir import Autograd, Graph, Layer, Value, empty
 from layerwise.graph.local import Placed
 from layerwise.graph.rules import patterns
@@ -43,7 +43,9 @@ def analyse(graph: Graph) -> None:
     labels.resolve(graph)
     if graph.compact:
         save_masks(graph)
+    graph.layers = tables_first(graph.layers)
     sign(graph.layers)
+    graph.runs = blocks.find_runs(graph.layers)
 
 
 def save_masks(graph: Graph) -> None:
@@ -105,6 +107,19 @@ def on_demand(layers: list[Layer], graph: Graph) -> list[Layer]:
             ordered.append(layer)
     provide([*graph.outputs, *(final for _, final in graph.updates)])
     return ordered
+
+
+def tables_first(layers: list[Layer]) -> list[Layer]:
+    """Takes the making of masks and position tables out of the first block, which is then like the others.
+
+    A shared layer moves to the front if that at most doubles the life of its result.
+    """
+    last_read = {value.producer: at for at, layer in enumerate(layers) for value in layer.operands}
+    early: set[Layer | None] = set()
+    for at, layer in reversed(list(enumerate(layers))):
+        if layer in early or (layer.shared and last_read.get(layer, 0) >= 2 * at):
+            early.update([layer, *(value.producer for value in layer.operands)])
+    return sorted(layers, key=lambda layer: layer not in early)
 
 
 def name_layers(layers: list[Layer]) -> None:

@@ -1,7 +1,7 @@
 """The layer graph: one replica's call of the model, with no mutation left in it."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -109,6 +109,24 @@ class SecondUpdate(NamedTuple):
     decay: float
 
 
+class BlockRun(NamedTuple):
+    """Blocks that follow and feed one another in `Graph.layers`, with equal layers that are wired alike inside.
+
+    What a block takes from outside may differ, as its parameters do, and so may who reads its results.
+    """
+
+    start: int
+    length: int  # of one block, in layers
+    repeats: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length * self.repeats
+
+    def blocks(self, layers: Sequence[Layer]) -> list[Sequence[Layer]]:
+        return [layers[at : at + self.length] for at in range(self.start, self.stop, self.length)]
+
+
 @dataclass(eq=False)
 class Graph:
     device: torch.device
@@ -122,6 +140,7 @@ class Graph:
     skeleton: Hashable  # what the call returns, without its tensors
     compact: bool = False  # layers save masks and small indices where they can
     second_updates: list[SecondUpdate] = field(default_factory=list)  # of buffers, in the user's `checkpoint` calls
+    runs: list[BlockRun] = field(default_factory=list)
 
     def uses(self) -> Iterator[tuple[Value, Layer, int]]:
         for layer in self.layers:
