@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from layerwise import _torch, progress
 from layerwise.cost_model.cluster import Cluster
 from layerwise.cost_model.cluster.file import load_cluster
 from layerwise.cost_model.measure.cluster import measure_cluster
@@ -18,7 +19,6 @@ from layerwise.errors import CaptureError, FallbackWarning, LayerwiseError
 from layerwise.graph import trees
 from layerwise.graph.capture import capture
 from layerwise.host_memory import require_room
-from layerwise.launch import progress
 from layerwise.launch.dry_precision import dry_precision
 from layerwise.mesh import Mesh
 from layerwise.plan import Plan
@@ -87,6 +87,8 @@ def parallelize(
         return chosen, given, None if cluster is None else load_cluster(cluster)
 
     chosen, given, machines = job.together("parallelize", check)
+    if device.type == "cuda" and (chosen.fuse is not False if given is None else given.fuse):
+        _torch.start_compile_workers()
     job.same("the options", {**asdict(chosen), "cluster": machines and machines.to_dict(), "weights": weights is None})
     job.same("the plan", given and {**vars(given), "forecast": None, "search": None})
     if given is None:

@@ -7,6 +7,7 @@ from unittest import mock
 from thinning import soak
 
 from layerwise import _torch
+from layerwise.runtime.execute import fusion
 
 COMPILERS = ["traced", soak("inductor")]
 
@@ -25,5 +26,6 @@ def fusing_with(compiler):
     compile_graph = {"traced": as_traced, "inductor": _torch.compile_graph}[compiler]
     with mock.patch.object(_torch, "compile_graph", side_effect=compile_graph) as compiled, warnings.catch_warnings():
         warnings.filterwarnings("error", ".*Compiling failed")
-        yield compiled
+        with mock.patch.object(fusion, "IN_USE", {}):
+            yield compiled
     assert compiled.called

@@ -13,8 +13,9 @@ import typer
 from rich.table import Table
 from torch import nn
 
+from layerwise import progress
 from layerwise.errors import LayerwiseError
-from layerwise.launch import job, progress
+from layerwise.launch import job
 from layerwise.launch.commands import flags
 from layerwise.launch.commands.terminal import print_plan
 from layerwise.launch.models import zoo

@@ -11,8 +11,8 @@ import torch
 import typer
 from typer.core import TyperGroup
 
+from layerwise import progress
 from layerwise.errors import FallbackWarning, LayerwiseError
-from layerwise.launch import progress
 from layerwise.launch.commands.bench import bench
 from layerwise.launch.commands.cluster import cluster, profile
 from layerwise.launch.commands.plan import plan

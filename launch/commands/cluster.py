@@ -11,6 +11,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from layerwise import progress
 from layerwise.cost_model.cluster import Cluster
 from layerwise.cost_model.cluster.calibrate import calibrate
 from layerwise.cost_model.cluster.collectives import KINDS, parse_kind
@@ -20,7 +21,6 @@ from layerwise.cost_model.cluster.presets import family_of, presets
 from layerwise.cost_model.measure.cluster import measure_cluster
 from layerwise.errors import LayerwiseError
 from layerwise.files import keep_inputs
-from layerwise.launch import progress
 from layerwise.launch.commands.flags import AsJson
 from layerwise.plan.text import printable
 from layerwise.runtime.ranks.groups import join, world

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
+from layerwise import progress
 from layerwise.cost_model.cluster.file import load_cluster
 from layerwise.errors import LayerwiseError
 from layerwise.files import keep_inputs
-from layerwise.launch import progress
 from layerwise.launch.api import find_plan
 from layerwise.launch.commands import flags
 from layerwise.launch.commands.terminal import print_plan

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from layerwise import progress
 from layerwise.errors import LayerwiseError
 from layerwise.files import keep_inputs
-from layerwise.launch import progress
 from layerwise.launch.commands.terminal import print_line, print_plan, print_table
 from layerwise.launch.models import zoo
 from layerwise.launch.models.sources import Source

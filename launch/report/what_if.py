@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from layerwise import progress
 from layerwise.cost_model.cluster import Cluster
 from layerwise.cost_model.cluster.collectives import MAX_RANKS
 from layerwise.errors import LayerwiseError
 from layerwise.graph import trees
-from layerwise.launch import progress
 from layerwise.launch.api import device_of, example_call, find_plan
 from layerwise.plan import Plan
 from layerwise.plan import text as plan_text

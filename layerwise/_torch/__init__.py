@@ -7,8 +7,10 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from layerwise._torch.autograd import *
+from layerwise._torch.compiler import *
 from layerwise._torch.dispatch import *
 from layerwise._torch.distributed import *
 from layerwise._torch.kernels import *
 from layerwise._torch.memory import *
 from layerwise._torch.modules import *
+from layerwise._torch.tuning import *

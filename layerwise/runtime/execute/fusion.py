@@ -1,11 +1,14 @@
 """Compiles a program's regions with Inductor, which keeps the results on disk."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor
 
-from layerwise import _torch
+from layerwise import _torch, progress
 from layerwise.graph.ir import Value
 from layerwise.runtime.execute.bind import Call, Step, plain_modes
 from layerwise.runtime.execute.executor import Executor
@@ -16,31 +19,62 @@ INDUCTOR = {
     "triton.cudagraphs": False,
     "comprehensive_padding": False,  # the next region expects dense tensors
 }
+SLOW_OPERATIONS = 300  # so many take long enough to compile that a log is told
 
 
-def fuse(executor: Executor, given: Mapping[Value, Tensor]) -> None:
+class Compiled:
+    """A region's code. Its first run tunes its kernels, for which it takes no memory beyond `memory_bytes`."""
+
+    def __init__(self, region: Region, device: torch.device) -> None:
+        module = region.module()
+        self.function: Callable[[list[Any]], Sequence[Tensor]] = lambda tensors: module.forward(*tensors)
+        self.memory_bytes, self.is_tuned = math.inf, device.type != "cuda" or not region.computes
+        if region.computes:
+            with _torch.fake_mode():
+                examples = [tensor.form.new() for tensor in region.inputs.values()]
+            self.function = _torch.compile_graph(module, examples, INDUCTOR)
+
+    def __call__(self, tensors: list[Any]) -> Sequence[Tensor]:
+        if self.is_tuned:
+            return self.function(tensors)
+        with _torch.tuning_within(self.memory_bytes):
+            results = self.function(tensors)
+        self.is_tuned = True
+        return results
+
+
+IN_USE: WeakValueDictionary[Hashable, Compiled] = WeakValueDictionary()  # so that programs share equal regions too
+
+
+def fuse(executor: Executor, given: Mapping[Value, Tensor], memory_bytes: float = math.inf) -> None:
     """Replaces the executor's steps by compiled regions, for tensors with the strides of `given`."""
-    compiled: dict[str, Callable[..., Any]] = {}  # repeated blocks compile once
-
-    def steps(items: list[Step | Region]) -> list[Step]:
-        wanted = (item for item in items if isinstance(item, Step) or item.outputs)
-        return [item if isinstance(item, Step) else region_step(item, compiled) for item in wanted]
-
-    forward, backward = trace(executor, given)
+    phases = [[item for item in items if isinstance(item, Step) or item.outputs] for items in trace(executor, given)]
     with plain_modes(executor.device):
-        executor.use(steps(forward), steps(backward))
+        compiled = compile_regions([item for items in phases for item in items if isinstance(item, Region)], executor)
+    for function in compiled.values():
+        function.memory_bytes = memory_bytes
+    executor.use(*([x if isinstance(x, Step) else region_step(x, compiled[x]) for x in items] for items in phases))
     executor.fused = True
 
 
-def region_step(region: Region, compiled: dict[str, Callable[..., Any]]) -> Step:
-    module, examples = region.module(), list(region.inputs.values())
-    distinct = list(dict.fromkeys(region.outputs.values()))
-    positions = [distinct.index(node) for node in region.outputs.values()]
-    strides = [example.stride() for example in examples]
-    function: Callable[..., Any] = lambda tensors: module.forward(*tensors)  # noqa: E731
-    if region.computes:
-        key = repr((module.code, [(t.shape, t.stride(), t.dtype, t.device) for t in examples]))
-        function = compiled[key] = compiled.get(key) or _torch.compile_graph(module, examples, INDUCTOR)
+def compile_regions(regions: list[Region], executor: Executor) -> dict[Region, Compiled]:
+    """The largest first, since the workers compile its kernels while the others are lowered."""
+    keys = {region: (region.identity(), _torch.kernel_settings()) for region in regions}
+    found = {key: function for key in keys.values() if (function := IN_USE.get(key))}
+    missing = {key: region for region, key in keys.items() if key not in found}
+    order = sorted(missing.values(), key=lambda region: -len(region.operations))
+    slow = sum(len(region.operations) for region in order) > SLOW_OPERATIONS
+    with _torch.kernels_in_background():
+        for region in progress.track(order, "Compiling regions", slow) if executor.binder.rank == 0 else order:
+            found[keys[region]] = Compiled(region, executor.device)
+    IN_USE.update(found)
+    return {region: found[key] for region, key in keys.items()}
+
+
+def region_step(region: Region, function: Compiled) -> Step:
+    places = {number: place for place, number in enumerate(region.returned)}
+    positions = [places[number] for number in region.outputs.values()]
+    strides = [tensor.form.strides for tensor in region.inputs.values()]
 
     def run(_: Call, tensors: list[Tensor]) -> Sequence[Tensor]:
         tensors[:] = map(with_strides, tensors, strides)

@@ -1,111 +1,156 @@
-"""Traces the steps between boundaries into one graph of operators each, for the compiler to fuse.
+"""Joins the traces of the steps between boundaries into one graph of operators each, for the compiler to fuse."""
 
-Forward and backward are traced in one pass on fake tensors, so a tensor that autograd saved simply
-shows as made in one region and used in another.
-"""
-
+import functools
 import operator
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from layerwise import _torch
 from layerwise.graph.ir import Value, empty
-from layerwise.graph.operators import tensors_in
+from layerwise.graph.operators import substitute, substituted
+from layerwise.program.cuts import block_cuts
+from layerwise.program.tasks import Task
 from layerwise.runtime.execute.bind import Call, Step, plain_modes
 from layerwise.runtime.execute.executor import Executor
+from layerwise.runtime.execute.traces import Form, Hole, Note, Trace, kind_of
 from layerwise.runtime.ranks.lanes import Lanes
 
-aten = torch.ops.aten
-IDENTITIES = (aten.detach.default, aten.alias.default)
-RESHAPES = (aten.view.default, _torch.UNSAFE_VIEW)
+
+@dataclass(eq=False)
+class Traced:
+    """A tensor of the program. One that is no view exists outside regions as `key`, or is made in `region`."""
+
+    form: Form
+    key: Hashable = None
+    region: "Region | None" = None
+    view: "Operation | None" = None
+
+
+class Operation(NamedTuple):
+    note: Note
+    operands: list[Traced]
+    results: list[Traced]
+
+
+class TracedContext(NamedTuple):
+    trace: Trace
+    tensors: list[Traced]
 
 
 @dataclass(eq=False)
 class Region:
-    graph: fx.Graph = field(default_factory=fx.Graph)
-    nodes: dict[int, fx.Node] = field(default_factory=dict)
-    inputs: dict[Hashable, Tensor] = field(default_factory=dict)
-    outputs: dict[Hashable, fx.Node] = field(default_factory=dict)
-    last_input: fx.Node | None = None
-    computes: bool = False  # or only makes views
+    """Its tensors are numbered in the order in which they are first needed or made."""
+
+    numbers: dict[Traced, int] = field(default_factory=dict)
+    inputs: dict[Hashable, Traced] = field(default_factory=dict)
+    operations: list[Operation] = field(default_factory=list)
+    outputs: dict[Hashable, int] = field(default_factory=dict)
+
+    def need(self, tensor: Traced) -> int:
+        if tensor not in self.numbers:
+            if tensor.view is not None:  # made again here, so that no view crosses a boundary
+                self.add(tensor.view)
+            else:
+                if tensor.key is None and tensor.region is not None:
+                    tensor.key = tensor
+                    tensor.region.outputs[tensor] = tensor.region.numbers[tensor]
+                self.inputs[tensor.key], self.numbers[tensor] = tensor, len(self.numbers)
+        return self.numbers[tensor]
+
+    def add(self, operation: Operation) -> None:
+        for tensor in operation.operands:
+            self.need(tensor)
+        self.operations.append(operation)
+        for tensor in operation.results:
+            self.numbers[tensor] = len(self.numbers)
+
+    @property
+    def computes(self) -> bool:
+        """Or only makes views."""
+        return not all(operation.note.is_view for operation in self.operations)
+
+    @property
+    def returned(self) -> list[int]:
+        return sorted(set(self.outputs.values()))
+
+    def identity(self) -> Hashable:
+        """Equal for regions that give equal modules."""
+        inputs = tuple((self.numbers[tensor], tensor.form.text) for tensor in self.inputs.values())
+        lines = tuple((note.op, note.text, *map(self.numbers.get, operands)) for note, operands, _ in self.operations)
+        return inputs, lines, tuple(self.returned)
 
     def module(self) -> fx.GraphModule:
-        self.graph.output(tuple(dict.fromkeys(self.outputs.values())))
-        return fx.GraphModule(torch.nn.Module(), self.graph)
+        graph = fx.Graph()
+        nodes = {tensor: graph.placeholder(f"input_{index}") for index, tensor in enumerate(self.inputs.values())}
+        for note, operands, results in self.operations:
+            fill = functools.partial(next, map(nodes.__getitem__, operands))
+            args, kwargs = substituted(note.args, Hole, fill), substitute(note.kwargs, Hole, fill)
+            node = graph.call_function(note.op, tuple(args), kwargs)
+            for tensor, place in zip(results, note.places, strict=True):
+                nodes[tensor] = node if place is None else graph.call_function(operator.getitem, (node, place))
+        tensors = list(self.numbers)
+        graph.output(tuple(nodes[tensors[number]] for number in self.returned))
+        return fx.GraphModule(torch.nn.Module(), graph)
 
 
-class RegionRecorder(_torch.TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+class RegionMaker:
+    """Goes through an executor's steps in running order, under a fake mode."""
+
+    def __init__(self, executor: Executor) -> None:
+        self.program, self.call = executor.program, Call(Lanes(executor.device))
         self.region = Region()
-        self.alive: list[Tensor] = []  # so that no id is used twice
-        self.keys: dict[int, Hashable] = {}  # of the tensors that exist outside regions
-        self.makers: dict[int, Region] = {}
-        self.views: dict[int, tuple[Any, Sequence[Any], Mapping[str, Any], Any]] = {}
+        self.values: dict[Hashable, Any] = {}
+        self.exposed: set[Hashable] = set()
+        self.traces: dict[Hashable, Trace] = {}
 
-    def outside(self, key: Hashable, tensor: Tensor) -> Tensor:
-        self.alive.append(tensor)
-        self.keys[id(tensor)] = key
-        return tensor
+    def outside(self, key: Hashable, tensor: Tensor | None) -> None:
+        self.values[key] = None if tensor is None else Traced(Form(tensor), key)
+        self.exposed.add(key)
 
-    def node(self, tensor: Tensor) -> fx.Node:
-        region, identity = self.region, id(tensor)
-        if identity not in region.nodes:
-            if identity in self.views:  # made again here, so that no view crosses a boundary
-                self.emit(*self.views[identity])
+    def phase(self, tasks: Sequence[Task], steps: Sequence[Step], results: Iterable[Hashable]) -> list[Step | Region]:
+        items: list[Step | Region] = []
+        cuts = block_cuts(self.program, tasks)
+        for task, step in zip(tasks, steps, strict=True):
+            if step.boundary:
+                items += [self._end_region(step.reads), step]
+                fakes = [tensor and tensor.form.new() for tensor in map(self.values.__getitem__, step.reads)]
+                for key, tensor in zip(step.writes, step.imitate(fakes), strict=True):
+                    self.outside(key, tensor)
             else:
-                if identity not in self.keys:
-                    self.keys[identity] = identity
-                    self.makers[identity].outputs[identity] = self.makers[identity].nodes[identity]
-                with (
-                    region.graph.inserting_after(region.last_input)
-                    if region.last_input
-                    else region.graph.inserting_before()
-                ):
-                    region.last_input = region.nodes[identity] = region.graph.placeholder(f"input_{len(region.inputs)}")
-                region.inputs[self.keys[identity]] = tensor
-        return region.nodes[identity]
+                items += [self._end_region(())] if task in cuts else []
+                self._follow(task, step)
+        return [*items, self._end_region(results)]
 
-    def emit(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
-        original: Any = args[0] if args else None
-        args, kwargs = _torch.pytree.tree_map_only(Tensor, self.node, (tuple(args), dict(kwargs)))
-        if func in IDENTITIES or (func in RESHAPES and result.shape == original.shape):
-            self.region.nodes[id(result)] = args[0]
-            return
-        # Real kernels may give other strides than fake ones, which `view` would refuse.
-        node = self.region.graph.call_function(aten.reshape.default if func in RESHAPES else func, args, kwargs)
-        if isinstance(result, Tensor):
-            self.region.nodes[id(result)] = node
-        for index, item in enumerate(result) if isinstance(result, list | tuple) else ():
-            if isinstance(item, Tensor):
-                self.region.nodes[id(item)] = self.region.graph.call_function(operator.getitem, (node, index))
+    def _end_region(self, outputs: Iterable[Hashable]) -> Region:
+        region, self.region = self.region, Region()
+        for key in outputs:
+            if key not in self.exposed:
+                self.exposed.add(key)
+                region.outputs[key] = region.need(self.values[key])
+        return region
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        tensors = tensors_in(result)
-        if func is aten.lift_fresh.default and not result.ndim:  # a Python number, as in `x[mask] = 0`
-            with _torch.no_dispatch_modes():
-                func, args = aten.scalar_tensor.default, (args[0].item(),)
-            kwargs = {"dtype": result.dtype, "device": result.device}
-        if tensors or _torch.schema(func).is_mutable:
-            self.emit(func, args, kwargs or {}, result)
-            is_view = func.is_view or func is _torch.UNSAFE_VIEW
-            self.region.computes |= not is_view
-            for tensor in tensors:
-                self.alive.append(tensor)
-                if is_view:
-                    self.views[id(tensor)] = func, args, kwargs or {}, result
-                else:
-                    self.makers[id(tensor)] = self.region
-                    if torch.Tag.inplace_view in func.tags:
-                        self.views.pop(id(tensor), None)
-        return result
+    def _follow(self, task: Task, step: Step) -> None:
+        given = [self.values[key] for key in step.reads]
+        arguments = [item.form if isinstance(item, Traced) else item and item.trace for item in given]
+        key = kind_of(task), *(item.text if isinstance(item, Form) else item for item in arguments)
+        if key not in self.traces:
+            self.traces[key] = Trace(functools.partial(step.function, self.call), arguments).take()
+        trace = self.traces[key]
+        tensors = [tensor for item in given if isinstance(item, TracedContext) for tensor in item.tensors]
+        tensors += [item for item in given if isinstance(item, Traced)]
+        for note in trace.notes:
+            operation = Operation(note, [tensors[number] for number in note.operands], list(map(Traced, note.forms)))
+            for tensor in operation.results:
+                tensor.region, tensor.view = (None, operation) if note.is_view else (self.region, None)
+            tensors += operation.results
+            if not note.is_view:
+                self.region.add(operation)
+        for key, result in zip(step.writes, trace.results, strict=True):
+            self.values[key] = tensors[result] if isinstance(result, int) else result and TracedContext(trace, tensors)
 
 
 def output_like(executor: Executor, index: int) -> Tensor:
@@ -115,40 +160,11 @@ def output_like(executor: Executor, index: int) -> Tensor:
 
 def trace(executor: Executor, given: Mapping[Value, Tensor]) -> tuple[list[Step | Region], list[Step | Region]]:
     """The executor's forward and backward, with a region in place of each run of local steps."""
-    program, recorder, mode = executor.program, RegionRecorder(), _torch.fake_mode()
-    values: dict[Hashable, Any] = {}
-    call = Call(Lanes(executor.device))
-
-    def expose(keys: Iterable[Hashable], items: list[Step | Region]) -> None:
-        """Ends the region, which gives `keys` as outputs."""
-        for key in keys:
-            if recorder.keys.get(id(values[key])) != key and key not in exposed:
-                exposed.add(key)
-                recorder.region.outputs[key] = recorder.node(values[key])
-        items.append(recorder.region)
-        recorder.region = Region()
-
-    def phase(steps: list[Step], results: Iterable[Hashable]) -> list[Step | Region]:
-        items: list[Step | Region] = []
-        for step in steps:
-            arguments = [values[key] for key in step.reads]
-            if step.boundary:
-                expose(step.reads, items)
-                items.append(step)
-                imitated = zip(step.writes, step.imitate(arguments), strict=True)
-                values.update({key: recorder.outside(key, tensor) for key, tensor in imitated})
-            else:
-                with recorder:
-                    values.update(zip(step.writes, step.function(call, arguments), strict=True))
-        expose(results, items)
-        return items
-
-    exposed: set[Hashable] = set()
-    with plain_modes(executor.device), mode:
+    program, maker = executor.program, RegionMaker(executor)
+    with plain_modes(executor.device), _torch.fake_mode():
         for value, real in {**given, **executor.constants}.items():
-            fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=real.device)
-            values[program.given[value]] = recorder.outside(program.given[value], fake)
-        forward = phase(executor.forward_steps, program.outputs)
+            maker.outside(program.given[value], Form(real).new())
+        forward = maker.phase(program.forward, executor.forward_steps, program.outputs)
         for index, slot in program.output_gradients.items():
-            values[slot] = recorder.outside(slot, output_like(executor, index))
-        return forward, phase(executor.backward_steps, program.gradients.values())
+            maker.outside(slot, output_like(executor, index))
+        return forward, maker.phase(program.backward, executor.backward_steps, program.gradients.values())

@@ -79,7 +79,7 @@ class Runner:
         # Fused code draws in its own way, which a later call with gradients could not repeat.
         if self.job.fuse and (self.program.backward or not self.random):
             try:
-                fusion.fuse(self.executor, given)
+                fusion.fuse(self.executor, given, self.job.memory_bytes)
             except Exception as error:
                 self.job.warn(
                     f"Compiling failed ({type(error).__name__}: {first_line(error)}), so kernels run unfused."

@@ -1,0 +1,74 @@
+"""Inductor. Its modules are slow to import, so each function imports what it needs."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from layerwise._torch.modules import patched
+
+
+def start_compile_workers() -> None:
+    """They take seconds to start, which they can do beside planning."""
+    from torch._inductor.async_compile import maybe_warm_pool
+
+    maybe_warm_pool()
+
+
+@contextlib.contextmanager
+def kernels_in_background() -> Iterator[None]:
+    """`compile_graph` returns while workers still compile its kernels. Nothing may run before this context ends."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    wait, is_ready, waits = AsyncCompile.wait, AsyncCompile.use_process_pool, list[Callable[[], None]]()
+
+    def has_workers(*_: Any) -> bool:
+        """Inductor would compile one kernel after another here, for as long as the workers are starting."""
+        return bool(is_ready()) or AsyncCompile._ready_future is not None  # type: ignore[no-untyped-call]
+
+    try:
+        with (
+            patched(AsyncCompile, "wait", lambda owner, scope: waits.append(lambda: wait(owner, scope))),
+            patched(AsyncCompile, "use_process_pool", classmethod(has_workers)),
+        ):
+            yield
+    finally:  # Inductor keeps the graphs for a later `compile_graph`, so none may stay half made
+        while waits:
+            waits.pop()()
+
+
+def compile_graph(module: torch.fx.GraphModule, examples: list[torch.Tensor], settings: dict[str, Any]) -> Any:
+    """Inductor on a graph of operators with fixed shapes. It needs no memory for the examples.
+
+    The result takes its tensors in a list, which it empties so that each is freed after its last use.
+    """
+    from torch._dynamo.utils import GmWrapper
+    from torch._inductor.compile_fx import compile_fx  # slow to import
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    with mode:
+        fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in examples]
+    with torch._guards.tracing(torch._guards.TracingContext(mode)), small_reads_ignored():
+        wrapped: Any = GmWrapper(module, list)  # compile_fx takes one, though its annotation does not say so
+        return compile_fx(wrapped, fakes, config_patches=settings, ignore_shape_env=True)
+
+
+def small_reads_ignored() -> contextlib.AbstractContextManager[None]:
+    """Inductor stores a value that is used twice if it reads over four tensors, however small they are.
+
+    BatchNorm's four vectors would so cost its backward a 32-bit copy of the gradient, and twice the traffic.
+    """
+    from torch._inductor import ir
+    from torch._inductor.virtualized import V
+
+    def num_reads(box: Any) -> int:
+        if isinstance(box.data, ir.Pointwise):
+            with contextlib.suppress(KeyError, TypeError):  # a size that is unknown
+                sizes = [int(V.graph.get_numel(name)) for name in box.data.get_read_names()]
+                return sum(64 * size >= int(box.data.get_numel()) for size in sizes)
+        return int(box.data.num_reads())
+
+    return patched(ir.StorageBox, "num_reads", num_reads)
