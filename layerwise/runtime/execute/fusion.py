@@ -59,7 +59,7 @@ def fuse(executor: Executor, given: Mapping[Value, Tensor], memory_bytes: float 
 
 def compile_regions(regions: list[Region], executor: Executor) -> dict[Region, Compiled]:
     """The largest first, since the workers compile its kernels while the others are lowered."""
-    keys = {region: (region.identity(), _torch.kernel_settings()) for region in regions}
+    keys: dict[Region, Hashable] = {region: (region.identity(), _torch.kernel_settings()) for region in regions}
     found = {key: function for key in keys.values() if (function := IN_USE.get(key))}
     missing = {key: region for region, key in keys.items() if key not in found}
     order = sorted(missing.values(), key=lambda region: -len(region.operations))

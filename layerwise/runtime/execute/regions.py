@@ -114,32 +114,37 @@ class RegionMaker:
     def phase(self, tasks: Sequence[Task], steps: Sequence[Step], results: Iterable[Hashable]) -> list[Step | Region]:
         items: list[Step | Region] = []
         cuts = block_cuts(self.program, tasks)
+        wanted = dict.fromkeys([*results, *(key for step in steps if step.boundary for key in step.reads)])
+        self._expose(key for key in wanted if key in self.values)
         for task, step in zip(tasks, steps, strict=True):
+            if step.boundary or task in cuts:
+                items.append(self.region)
+                self.region = Region()
             if step.boundary:
-                items += [self._end_region(step.reads), step]
+                items.append(step)
                 fakes = [tensor and tensor.form.new() for tensor in map(self.values.__getitem__, step.reads)]
                 for key, tensor in zip(step.writes, step.imitate(fakes), strict=True):
                     self.outside(key, tensor)
             else:
-                items += [self._end_region(())] if task in cuts else []
                 self._follow(task, step)
-        return [*items, self._end_region(results)]
+                self._expose(key for key in step.writes if key in wanted)
+        items.append(self.region)
+        self.region = Region()
+        return items
 
-    def _end_region(self, outputs: Iterable[Hashable]) -> Region:
-        region, self.region = self.region, Region()
-        for key in outputs:
+    def _expose(self, keys: Iterable[Hashable]) -> None:
+        for key in keys:
             if key not in self.exposed:
                 self.exposed.add(key)
-                region.outputs[key] = region.need(self.values[key])
-        return region
+                self.region.outputs[key] = self.region.need(self.values[key])
 
     def _follow(self, task: Task, step: Step) -> None:
         given = [self.values[key] for key in step.reads]
         arguments = [item.form if isinstance(item, Traced) else item and item.trace for item in given]
-        key = kind_of(task), *(item.text if isinstance(item, Form) else item for item in arguments)
-        if key not in self.traces:
-            self.traces[key] = Trace(functools.partial(step.function, self.call), arguments).take()
-        trace = self.traces[key]
+        kind = kind_of(task), *(item.text if isinstance(item, Form) else item for item in arguments)
+        if kind not in self.traces:
+            self.traces[kind] = Trace(functools.partial(step.function, self.call), arguments).take()
+        trace = self.traces[kind]
         tensors = [tensor for item in given if isinstance(item, TracedContext) for tensor in item.tensors]
         tensors += [item for item in given if isinstance(item, Traced)]
         for note in trace.notes:

@@ -141,8 +141,8 @@ def kind_of(task: tasks.Task) -> Hashable:
     if isinstance(task, tasks.Compute):
         layer, seeds = task.placed.layer, task.seeds if isinstance(task, tasks.Backward) else None
         results = tuple((value.shape, value.shared) for value in layer.results)
-        own = layer.op, layer.describe(), id(layer.rule), layer.autograd, layer.autocast, layer.writes
-        return type(task), seeds, task.placed.split, results, own
+        own: Hashable = layer.op, layer.describe(), id(layer.rule), layer.autograd, layer.autocast, layer.writes
+        return type(task).__name__, seeds, task.placed.split, results, own
     if isinstance(task, tasks.Convert):
         return task.value.dtype, task.value.order, task.scale, task.copy
     if isinstance(task, tasks.Transfer):

@@ -11,6 +11,7 @@ from torch import nn
 
 from layerwise import _torch
 from layerwise.runtime.execute.fusion import with_strides
+from layerwise.runtime.execute.traces import Trace
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +39,32 @@ def test_a_fused_cnn_trains_as_the_plain_one(compiler, policy):
 def test_drawn_models_keep_their_results_when_traced(seed):
     with fusing_with("traced"):
         train_drawn(seed, fuse=True)
+
+
+def residual_blocks(count):
+    def block(m, x):
+        return x + m.down(m.up(m.norm(x)).sin() * m.gate(x).sigmoid()).tanh()
+
+    parts = ({"norm": nn.LayerNorm(6), **{n: nn.Linear(6, 6) for n in ("up", "gate", "down")}} for _ in range(count))
+    return nn.Sequential(nn.Linear(4, 6), *(Lambda(block, **own) for own in parts), nn.Linear(6, 2))
+
+
+def test_equal_blocks_are_traced_and_compiled_once():
+    counts = []
+    for depth in (4, 9):
+        spy = mock.patch.object(Trace, "take", autospec=True, side_effect=Trace.take)
+        with fusing_with("traced") as compiled, spy as take:
+            train_both(residual_blocks(depth), (3, 4), steps=1, fuse=True)
+        counts.append((take.call_count, sum(len(call.args[0].graph.nodes) for call in compiled.call_args_list)))
+    assert counts[0] == counts[1]
+
+
+def test_two_models_share_their_equal_regions():
+    with fusing_with("traced") as compiled:
+        models = [train_both(residual_blocks(4), (3, 4), steps=1, fuse=True)]
+        first = compiled.call_count
+        models.append(train_both(residual_blocks(4), (3, 4), steps=1, fuse=True))
+    assert compiled.call_count == first
 
 
 def test_a_number_that_is_written_under_a_mask_is_traced():
