@@ -10,6 +10,7 @@ from layerwise._torch.autograd import *
 from layerwise._torch.compiler import *
 from layerwise._torch.dispatch import *
 from layerwise._torch.distributed import *
+from layerwise._torch.fakes import *
 from layerwise._torch.kernels import *
 from layerwise._torch.memory import *
 from layerwise._torch.modules import *

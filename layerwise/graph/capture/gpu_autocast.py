@@ -6,8 +6,9 @@ CUDA tensors cannot serve instead: convolution and attention ask the driver whic
 """
 
 import contextlib
+import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
 
@@ -15,9 +16,10 @@ import torch
 from torch import Tensor
 
 from layerwise import _torch
+from layerwise.graph.operators import substituted
 
 STATE = ("is_autocast_enabled", "get_autocast_dtype", "set_autocast_enabled", "set_autocast_dtype")
-Cast = tuple[Tensor, torch.dtype]
+Cast = tuple[int, torch.dtype]  # of the tensor at that place among a call's
 
 
 @contextlib.contextmanager
@@ -28,19 +30,28 @@ def cuda_rules_on_cpu() -> Iterator[None]:
     inside, set_enabled, set_dtype = _torch.autocasts_inside, torch.set_autocast_enabled, torch.set_autocast_dtype
 
     def kernel(op: _torch.OpOverload, *args: Any, **kwargs: Any) -> Any:
+        tensors: list[Tensor] = []
+        key = op, torch.get_autocast_dtype("cpu"), _outline([args, list(kwargs.items())], tensors)
+        if key not in answers:
+            answers[key] = answer(op, args, kwargs)
+        casts, call = answers[key]
+        with _torch.without_cpu_autocast():
+            done = [tensors[place].to(dtype) for place, dtype in casts]  # in the rule's order, which names the layers
+
+            def real(item: Any) -> Any:
+                return substituted(item, _OnGpu, lambda t: tensors[t.place] if t.cast is None else done[t.cast])
+
+            return call.op(*real(call.arguments), **{name: real(item) for name, item in call.keywords.items()})
+
+    def answer(op: _torch.OpOverload, args: Any, kwargs: Any) -> tuple[list[Cast], _Reached]:
         with contextlib.ExitStack() as asking:
             asking.callback(set_enabled, "cuda", was_enabled)
             asking.callback(set_dtype, "cuda", was_dtype)
             set_enabled("cuda", True)
             set_dtype("cuda", torch.get_autocast_dtype("cpu"))
-            casts, call = _ask(op, args, kwargs)
-        with _torch.without_cpu_autocast():
-            done = [tensor.to(dtype) for tensor, dtype in casts]  # in the rule's order, which names the layers
-            args, kwargs = _torch.pytree.tree_map_only(
-                _OnGpu, lambda t: t.source if t.cast is None else done[t.cast], (call.arguments, call.keywords)
-            )
-            return call.op(*args, **kwargs)
+            return _ask(op, args, kwargs)
 
+    answers: dict[Hashable, tuple[list[Cast], _Reached]] = {}
     was_enabled, was_dtype = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
     with contextlib.ExitStack() as stack:
         library = stack.enter_context(_torch.scoped_library("aten", "IMPL"))
@@ -75,32 +86,40 @@ class _Reached(Exception):
 
 
 class _OnGpu(Tensor):
-    """Has no data. It stands for `source`, or for the result of one of the casts that a rule made."""
+    """Has no data. It stands for a call's tensor at `place`, or for the result of one of the casts that a rule made."""
 
-    source: Tensor
+    place: int
     casts: list[Cast]
     cast: int | None
 
-    def __new__(cls, source: Tensor, casts: list[Cast], cast: int | None = None) -> "_OnGpu":
-        dtype = source.dtype if cast is None else casts[cast][1]
-        self: _OnGpu = _torch.wrapper_tensor(cls, source.shape, dtype=dtype, device=torch.device("cuda", 0))
-        self.source, self.casts, self.cast = source, casts, cast
+    def __new__(cls, like: Tensor, place: int, casts: list[Cast], cast: int | None = None) -> "_OnGpu":
+        dtype = like.dtype if cast is None else casts[cast][1]
+        self: _OnGpu = _torch.wrapper_tensor(cls, like.shape, dtype=dtype, device=torch.device("cuda", 0))
+        self.place, self.casts, self.cast = place, casts, cast
         return self
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is not torch.ops.aten.to.dtype:
             raise _Reached(func, args, kwargs or {})
-        source, casts = args[0].source, args[0].casts
-        casts.append((source, args[1]))
-        return _OnGpu(source, casts, len(casts) - 1)
+        place, casts = args[0].place, args[0].casts
+        casts.append((place, args[1]))
+        return _OnGpu(args[0], place, casts, len(casts) - 1)
+
+
+def _outline(item: Any, tensors: list[Tensor]) -> Hashable:
+    """All that a rule can tell of a call's arguments. Appends their tensors to `tensors`."""
+    if isinstance(item, Tensor):
+        tensors.append(item)
+        return item.dtype, item.ndim
+    return tuple([_outline(each, tensors) for each in item]) if isinstance(item, list | tuple) else repr(item)
 
 
 def _ask(op: _torch.OpOverload, args: Any, kwargs: Any) -> tuple[list[Cast], _Reached]:
     """The casts that CUDA's rule makes for this call, and what it then calls."""
-    casts: list[Cast] = []
+    casts, places = list[Cast](), itertools.count()
     with _torch.no_dispatch_modes(), _torch.no_function_modes(), _torch.without_cpu_autocast(), _torch.below_autograd():
-        args, kwargs = _torch.pytree.tree_map_only(Tensor, lambda tensor: _OnGpu(tensor, casts), (args, kwargs))
+        args, kwargs = _torch.pytree.tree_map_only(Tensor, lambda t: _OnGpu(t, next(places), casts), (args, kwargs))
         try:
             op(*args, **kwargs)
         except _Reached as reached:

@@ -58,6 +58,7 @@ class Tracer(_torch.TorchDispatchMode):
     def __init__(self, fake_mode: _torch.FakeTensorMode, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.fake_mode, self.device = fake_mode, device
+        self._results = _torch.FakeResults(fake_mode, device)
         self.layers: list[Layer] = []
         self.strays: list[Value] = []  # real tensors that are neither arguments nor registered
         self.modules: list[str] = [""]  # the paths of the modules being called
@@ -120,7 +121,7 @@ class Tracer(_torch.TorchDispatchMode):
             autocast = rewrites.inner_autocast(func, self.device)
             if torch.Tag.inplace_view in func.tags:
                 return self._change_view(func, arguments, grad_enabled)
-            returned = operators.call(func, arguments)
+            returned = self._results.of(func, list(arguments.values()), lambda: operators.call(func, arguments))
             call = rewrites.functional(func, arguments, operators.tensors_in(returned), self.across_replicas)
             if call is not None:
                 self._note(call, grad_enabled, autocast)
