@@ -41,6 +41,13 @@ def _new_fake(mode: FakeTensorMode, form: FakeForm, base: Tensor | None) -> Tens
         return FakeTensor(mode, meta, device)
 
 
+def fake_parameter(mode: FakeTensorMode, like: Tensor, device: torch.device) -> Tensor:
+    """With the shape and strides of `like`."""
+    fake = _new_fake(mode, FakeForm(like.shape, like.stride(), 0, like.dtype, device), None)
+    fake._is_param = True  # which is how `Parameter` marks a subclass's tensor
+    return fake
+
+
 def _form(tensor: Any) -> FakeForm:
     """Raises `TypeError` if there is more to know of the tensor."""
     plain = type(tensor) is FakeTensor and tensor.constant is None and torch._C._has_storage(tensor)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from layerwise import _torch
 from layerwise.errors import CaptureError, LayerwiseError, first_line
+from layerwise.garbage import without_collection
 from layerwise.graph import trees
 from layerwise.graph.analysis import analyse
 from layerwise.graph.capture import edits, functions
@@ -41,6 +42,7 @@ class Upcoming:
     guards: Guards = field(default_factory=Guards)  # afterwards: while they hold, another capture would end alike
 
 
+@without_collection()  # it makes many objects that stay, and each collection would go through them
 def capture(
     model: nn.Module,
     args: Sequence[Any],

@@ -74,10 +74,12 @@ class Tracer(_torch.TorchDispatchMode):
 
     def declare(self, value: Value, real: Tensor, device: torch.device | None = None) -> Tensor:
         """A fake tensor that stands for `real`."""
-        dense = torch.empty_permuted(value.shape, value.order, device="meta")
-        with self.fake_mode:
-            fake = torch.empty_strided(value.shape, dense.stride(), dtype=real.dtype, device=device or self.device)
-        fake = torch.nn.Parameter(fake, real.requires_grad) if value.kind == "parameter" else fake
+        dense = torch.empty_permuted(value.shape, value.order, dtype=real.dtype, device="meta")
+        if value.kind == "parameter":
+            fake = _torch.fake_parameter(self.fake_mode, dense, device or self.device)
+        else:
+            with self.fake_mode:
+                fake = torch.empty_strided(value.shape, dense.stride(), dtype=real.dtype, device=device or self.device)
         self._own(fake.requires_grad_(real.requires_grad), value, real.requires_grad)
         self.declared[id(fake)] = real
         self._stand_ins[id(real)] = fake

@@ -111,6 +111,8 @@ class Reach:
             self.places[id(owner), (None, name)] = Place(name, self.running(), get, put, True, first=get(), **kinds)
 
     def entry(self, owner: Any, table: Any, key: Any, label: Hashable) -> Any:
+        if type(table) in (dict, types.MappingProxyType) and (id(owner), label) in self.places:
+            return table.get(key, ABSENT)
         put = partial(objects.put_in_dict, table, key)
         if type(table) is types.MappingProxyType:  # a class's, which only the class may write to
             (table,), put = gc.get_referents(table), partial(objects.put_in_class, owner, key)
