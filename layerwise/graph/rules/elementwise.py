@@ -9,7 +9,7 @@ from torch import Tensor
 
 from layerwise.graph import operators
 from layerwise.graph.factors import Arguments, Rule, Shard, rule
-from layerwise.graph.rules.common import Shapes, aten, broadcast, each, operands_of
+from layerwise.graph.rules.common import Shapes, aten, broadcast, call_with, each, operands_of
 
 # Elementwise, though torch does not tag them so.
 UNTAGGED = {
@@ -58,6 +58,11 @@ def dropout(a: Arguments, shapes: Shapes) -> Rule:
 
     dims = each(a.input.ndim)
     return Rule({a.input: dims}, [dims, dims], cheap=True, replay=replay)
+
+
+@rule(aten.rand.default, aten.randn.default)
+def noise(a: Arguments, shapes: Shapes) -> Rule:
+    return Rule({}, [each(len(shapes[0]))], lambda shard, a: call_with(shard, a, size=shard.shapes[0]), cheap=True)
 
 
 @rule(aten.expand.default)

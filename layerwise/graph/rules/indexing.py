@@ -65,6 +65,14 @@ def scatter(a: Arguments, shapes: Shapes) -> Rule | None:
     return Rule(dict.fromkeys(operands, dims), [dims])
 
 
+@rule(aten.index_copy.default, aten.index_add.default, aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def write_rows(a: Arguments, shapes: Shapes) -> Rule | None:
+    """Any index may point anywhere, so its dim stays whole."""
+    tensors = [a.self, getattr(a, "source", a.self)]
+    dims = each_but(a.self.ndim, a.dim)
+    return Rule(dict.fromkeys(tensors, dims), [dims]) if tensors[1].ndim == a.self.ndim else None
+
+
 @rule(aten.index.Tensor)
 def index(a: Arguments, shapes: Shapes) -> Rule | None:
     """The indices broadcast together. Their dims replace the indexed ones if those adjoin, and else come first."""

@@ -91,6 +91,11 @@ def experts(a: Arguments, shapes: Shapes) -> Rule:
     return Rule(operands, [[None, "channel"]], flops=2 * math.prod(shapes[0]) * a.input.shape[1], legal=legal)
 
 
+@rule(aten.outer.default)
+def outer(a: Arguments, shapes: Shapes) -> Rule:
+    return Rule({a.self: ["dim0"], a.vec2: ["dim1"]}, [each(2)], cheap=True)
+
+
 @rule(aten.linalg_solve_triangular.default)
 def solve(a: Arguments, shapes: Shapes) -> Rule:
     shape = shapes[0]

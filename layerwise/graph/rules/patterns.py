@@ -7,6 +7,7 @@ place and keeps the last one's result, and what is then unused is dropped with t
 import math
 from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ CARRIERS = {"add", "sub", "mul", "neg", "cast", "slice", "cat", "stack", "reshap
 
 
 def simplify(graph: Graph) -> None:
+    graph.layers = [piece for layer in graph.layers for piece in in_pieces(layer)]
     uses = Counter(value for value, _, _ in graph.uses())
     uses.update([*graph.outputs, *(final for _, final in graph.updates)])
     for layer in graph.layers:
@@ -40,16 +42,35 @@ def simplify(graph: Graph) -> None:
 def drop_empty_slices(cat: Layer) -> None:
     """`cat([turn(q[..., :n]), q[..., n:]])` where n is all of q, as in partial rotary embeddings.
 
-    An empty tensor has no rule, and would keep q whole. It adds nothing to the gradient that q has anyway.
+    An empty tensor has no rule, and would keep q whole. It adds nothing to the gradient that q has anyway. Neither
+    does the empty constant that a cache starts from.
     """
     full = [value for value in cat.operands if 0 not in value.shape]
 
     def needless(value: Value) -> bool:
+        if value not in full and is_literal(value):
+            return any(v.dtype == value.dtype for v in full)
         sliced = value.producer is not None and value.producer.op is aten.slice.Tensor and value not in full
         return sliced and any(v.dtype == value.dtype and follows(v, value.producer.operands[0]) for v in full)  # type: ignore[union-attr]
 
     if len(kept := [value for value in cat.operands if not needless(value)]) < len(cat.operands):
         restate(cat, cat.op, {**cat.arguments, "tensors": kept}, cat.results[0])
+
+
+def is_literal(value: Value) -> bool:
+    layer = value.producer
+    return all(map(is_literal, layer.operands)) if layer and 0 in value.shape else value.kind == "constant"
+
+
+def in_pieces(layer: Layer) -> list[Layer]:
+    """A split with an empty piece becomes slices, so that the other pieces have a rule."""
+    if layer.op is not aten.tensor_split.indices or all(0 not in value.shape for value in layer.results):
+        return [layer]
+    a, pieces = layer.arguments, [replace(layer) for _ in layer.results]
+    for piece, result, (start, end) in zip(pieces, layer.results, pairwise([0, *a["indices"], None]), strict=True):
+        arguments = {"self": layer.operands[0], "dim": a["dim"], "start": start, "end": end, "step": 1}
+        restate(piece, aten.slice.Tensor, arguments, result)
+    return pieces
 
 
 def follows(value: Value, origin: Value, steps: int = 6) -> bool:

@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from layerwise.graph.factors import Arguments, Dims, Rule, Shard, rule
 from layerwise.graph.rules.common import Shapes, aten, broadcast, dim_set, each, each_but, operands_of
 
@@ -50,6 +52,19 @@ def mean(a: Arguments, shapes: Shapes) -> Rule:
 def scan(a: Arguments, shapes: Shapes) -> Rule:
     dims = each_but(a.self.ndim, a.dim)
     return Rule({a.self: dims}, [dims] * len(shapes))
+
+
+@rule(aten.diff.default)
+def difference(a: Arguments, shapes: Shapes) -> Rule:
+    dims = each_but(a.self.ndim, a.dim)
+    return Rule(dict.fromkeys(operands_of(a), dims), [dims])
+
+
+@rule(aten.histc.default)
+def histogram(a: Arguments, shapes: Shapes) -> Rule:
+    """The shards' counts add up, unless each would take its bounds from its own elements."""
+    adds = a.min != a.max and a.self.dtype in (torch.float32, torch.float64)
+    return Rule({a.self: each(a.self.ndim)} if adds else {}, [[None]])
 
 
 @rule(*(getattr(aten, f"fft_{kind}fft{rank}").default for kind in ("", "i", "r", "ir") for rank in ("", "2", "n")))

@@ -129,7 +129,14 @@ def split(a: Arguments, shapes: Shapes) -> Rule:
     return Rule({a.self: dims}, results, local, cheap=True, sizes=sizes, positional=frozenset([factor]))
 
 
-@rule(aten.glu.default, aten.tensor_split.indices, aten.flip.default, aten.roll.default)
+@rule(aten.tensor_split.indices)
+def split_at(a: Arguments, shapes: Shapes) -> Rule:
+    """Indices out of order give pieces that overlap."""
+    is_partition = sum(shape[a.dim] for shape in shapes) == a.self.shape[a.dim]
+    return (split if is_partition else whole_along)(a, shapes)
+
+
+@rule(aten.glu.default, aten.flip.default, aten.roll.default)
 def whole_along(a: Arguments, shapes: Shapes) -> Rule:
     dims = each_but(a.self.ndim, a.dims if hasattr(a, "dims") else a.dim)
     return Rule({a.self: dims}, [dims] * len(shapes), cheap=True)
@@ -162,7 +169,7 @@ def repeat(a: Arguments, shapes: Shapes) -> Rule:
 
 @rule(aten.repeat_interleave.self_int)
 def repeat_interleave(a: Arguments, shapes: Shapes) -> Rule | None:
-    if a.dim is None:
+    if a.dim is None and a.self.ndim != 1:
         return None
     dims, along = each(a.self.ndim), dim_set(a.dim, a.self.ndim)
     result = [Span.blocks(f"dim{dim}", a.repeats if dim in along else 1) for dim in range(a.self.ndim)]
