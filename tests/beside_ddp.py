@@ -57,8 +57,14 @@ def beside_ddp(loop, make=network, example=None, warns=None, tolerance=1e-8, unu
     return model
 
 
+def counting(result=lambda *_: None):
+    """A hook with an effect outside the call, so that it is not traced through."""
+    calls = []
+    return lambda *arguments: calls.append(1) or result(*arguments)
+
+
 @contextlib.contextmanager
 def hooked(model):
     """Calls made here fall back."""
-    with model.module.out.register_forward_hook(lambda module, args, output: output * 2):
+    with model.module.out.register_forward_hook(counting(lambda module, args, output: output * 2)):
         yield

@@ -1,8 +1,10 @@
 """The insides of `nn.Module`, and patches that last for a `with`."""
 
 import contextlib
+import dis
 import sys
 from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -58,6 +60,30 @@ def recurrent_weights_followed(model: torch.nn.Module) -> Iterator[None]:
 def global_hooks() -> list[Any]:
     """Those on every module."""
     return [hook for name in HOOKS for hook in getattr(torch.nn.modules.module, f"_global{name}").values()]
+
+
+def hooks_of(module: torch.nn.Module) -> tuple[list[Any], list[Any]]:
+    """Those that run in forward, and those that run in backward."""
+    forward = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return forward, [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+
+
+# The code that calls a module's hooks, and the line on which it calls `forward` instead.
+CALLS_HOOKS = next(
+    code for code in torch.nn.Module._call_impl.__code__.co_consts if type(code) is CodeType and code.co_name == "inner"
+)
+(CALLS_FORWARD,) = {
+    step.positions.lineno
+    for step in dis.get_instructions(CALLS_HOOKS)
+    if step.argval == "forward_call" and step.positions
+}
+
+
+def hook_owner(frame: FrameType) -> torch.nn.Module | None:
+    """The module that called `frame` as one of its hooks, if one did."""
+    caller = frame.f_back
+    is_hook = caller is not None and caller.f_code is CALLS_HOOKS and caller.f_lineno != CALLS_FORWARD
+    return caller.f_locals["self"] if caller and is_hook else None
 
 
 def relist_weights(module: torch.nn.RNNBase) -> None:

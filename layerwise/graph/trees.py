@@ -13,6 +13,19 @@ from layerwise.errors import CaptureError
 PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, range)
 
 
+class Same:
+    """An object that a skeleton holds itself, and compares by identity."""
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.item is self.item
+
+    def __hash__(self) -> int:
+        return id(self.item)
+
+
 def flatten(tree: Any, tensors: list[torch.Tensor]) -> Hashable:
     """Appends the tensors of `tree` to `tensors`, and returns the rest."""
     kind: Any = type(tree)
@@ -33,8 +46,7 @@ def flatten(tree: Any, tensors: list[torch.Tensor]) -> Hashable:
         return "sequence", kind, tuple(flatten(item, tensors) for item in tree)
     if kind in (dict, OrderedDict) or isinstance(tree, UserDict):
         return "mapping", kind, tuple((key, flatten(item, tensors)) for key, item in tree.items())
-    hint = "; pass use_cache=False" if "Cache" in kind.__name__ else ""
-    raise CaptureError(f"it takes or returns a {kind.__name__}, which is not a tensor or a container of them{hint}")
+    raise CaptureError(f"it takes a {kind.__name__}, which is not a tensor or a container of them")
 
 
 def first_places(tensors: list[torch.Tensor]) -> tuple[int, ...]:
@@ -43,18 +55,27 @@ def first_places(tensors: list[torch.Tensor]) -> tuple[int, ...]:
     return tuple([places.setdefault(id(tensor), index) for index, tensor in enumerate(tensors)])
 
 
-def unflatten(skeleton: Any, tensors: Iterator[Any]) -> Any:
+def unflatten(skeleton: Any, tensors: Iterator[Any], built: list[Any] | None = None) -> Any:
+    """The reverse of `flatten`, and of `capture.returned`, whose skeletons refer to what has been `built` so far."""
+    built = [] if built is None else built
     if skeleton is None:
-        return next(tensors)
+        built.append(next(tensors))
+        return built[-1]
     form, kind, content = skeleton
     if form == "plain":
         return content
+    if form == "same":
+        return content.item
+    if form == "again":
+        return built[content]
+    if form == "object":
+        return rebuild(kind, content, tensors, built)
     if form == "number":
         return kind(complex(content) if issubclass(kind, complex) else complex(content).real)
     if form == "sequence":
-        items = [unflatten(item, tensors) for item in content]
+        items = [unflatten(item, tensors, built) for item in content]
         return kind(*items) if hasattr(kind, "_fields") else kind(items)
-    entries = {key: unflatten(item, tensors) for key, item in content}
+    entries = {key: unflatten(item, tensors, built) for key, item in content}
     if form == "mapping":
         return kind(entries)
     if issubclass(kind, dict):  # a Hugging Face output, whose constructor fills the dict
@@ -62,4 +83,23 @@ def unflatten(skeleton: Any, tensors: Iterator[Any]) -> Any:
     instance = kind.__new__(kind)  # `__post_init__` has had its effect already
     for name, item in entries.items():
         object.__setattr__(instance, name, item)
+    return instance
+
+
+def rebuild(kind: type, state: Any, tensors: Iterator[Any], built: list[Any]) -> Any:
+    """Through its C type alone, since its own methods have had their effect already."""
+    base, items, attributes, slots = state
+    built.append(instance := base.__new__(kind))
+    if items := [unflatten(item, tensors, built) for item in items]:
+        if issubclass(base, dict):  # keys, then values
+            for key, value in zip(items, items[len(items) // 2 :], strict=False):
+                base.__setitem__(instance, key, value)
+        else:
+            (base.update if base is set else base.extend)(instance, items)
+    if attributes:
+        table = base.__getattribute__(instance, "__dict__")
+        for name, item in attributes:
+            table[name] = unflatten(item, tensors, built)
+    for slot, item in slots:
+        slot.__set__(instance, unflatten(item, tensors, built))
     return instance

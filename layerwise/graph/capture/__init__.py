@@ -23,12 +23,13 @@ from layerwise.graph.capture import edits, functions
 from layerwise.graph.capture.attributes import guarded
 from layerwise.graph.capture.caches import forget_cached_fakes
 from layerwise.graph.capture.fingerprint import fingerprint
+from layerwise.graph.capture.guards.hooks import refuse_unseen
 from layerwise.graph.capture.guards.observer import Unobserved
 from layerwise.graph.capture.guards.origins import PACKAGES
 from layerwise.graph.capture.guards.places import Guards
-from layerwise.graph.capture.guards.structure import hooked
 from layerwise.graph.capture.guards.watch import Watch
 from layerwise.graph.capture.recomputed import second_updates
+from layerwise.graph.capture.returned import Dismantler
 from layerwise.graph.capture.sharing import refuse_shared_memory
 from layerwise.graph.capture.tracer import Tracer
 from layerwise.graph.ir import Graph, Value, memory_order
@@ -108,8 +109,7 @@ def trace(
     apart: Collection[str],
 ) -> Graph:
     model = watch.model
-    if where := hooked(model):
-        raise CaptureError(f"{where} has a hook, which must see every call")
+    refuse_unseen(model)
     tensors: list[Tensor] = []
     skeleton = trees.flatten((tuple(args), dict(kwargs)), tensors)
     with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
@@ -127,9 +127,9 @@ def trace(
             watch.reach.keep(tuple(value for _, value in entries if isinstance(value, trees.PLAIN)), "an argument")
         with standing_in(model, fakes), listening(model, tracer, watch), watch.observing():
             output = call(model, *fake_call)
-        returned: list[Tensor] = []
-        output_skeleton = trees.flatten(edits.with_edits(output, containers), returned)
-        outputs = [tracer.value_of(tensor) for tensor in returned]
+        dismantle = Dismantler(watch.reach.lasting)
+        output_skeleton = dismantle(edits.with_edits(output, containers))
+        outputs = [tracer.value_of(tensor) for tensor in dismantle.tensors]
         finals = ((value, tracer.value_of(fakes[real])) for real, value in buffers.items())
         updates = [(value, final) for value, final in finals if final is not value]
     reals = {value: real for real, value in (parameters | buffers).items()} | {v: v.data for v in tracer.strays}
@@ -194,13 +194,7 @@ def listening(model: nn.Module, tracer: Tracer, watch: Watch) -> Iterator[None]:
                 functions.refuse(function, "is given keywords")
             with Unobserved(), stock():
                 return tracer.apply_function(function, args, watch.reach.variable)
-        outer, tracer.checkpoint = tracer.checkpoint, tracer.checkpoint or object()
-        try:  # it passes no gradient to its parameters either, unless an argument wants one
-            wanted = any(tracer.tracks(argument) for argument in args[2:] if isinstance(argument, Tensor))
-            with torch.set_grad_enabled(wanted and torch.is_grad_enabled()):
-                return args[0](*args[2:])
-        finally:
-            tracer.checkpoint = outer
+        return tracer.reentrant_checkpoint(args[0], args[2:])
 
     def sync_batch_norm(module: nn.SyncBatchNorm, input: Tensor) -> Any:
         if module.process_group not in (None, torch.distributed.group.WORLD):

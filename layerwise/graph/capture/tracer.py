@@ -7,7 +7,7 @@ where autocast has already made its casts.
 import inspect
 import traceback
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -136,6 +136,23 @@ class Tracer(_torch.TorchDispatchMode):
             returned, call = functions.audit(function, values, self.tracks, guard)
             autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
             self._note(call, torch.is_grad_enabled(), autocast)
+        return returned
+
+    def reentrant_checkpoint(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """It passes no gradient to its parameters unless an argument wants one, and none from what it lets out
+        otherwise than by returning it, as through a hook: torch first runs it without gradients.
+        """
+        outer, self.checkpoint, start = self.checkpoint, self.checkpoint or object(), len(self._alive)
+        wanted = any(self.tracks(argument) for argument in args if isinstance(argument, Tensor))
+        try:
+            with torch.set_grad_enabled(wanted and torch.is_grad_enabled()):
+                returned = function(*args)
+        finally:
+            self.checkpoint = outer
+        results = set(map(id, returned if isinstance(returned, tuple) else [returned]))
+        for key in set(map(id, self._alive[start:])) - results - self.declared.keys():
+            if (old := self.records[key]).tracked:  # as `detach` would leave it
+                self.records[key] = Record(old.value, old.memory, old.version, old)
         return returned
 
     def _note(self, call: rewrites.OpCall, grad_enabled: bool, autocast: torch.dtype | None) -> None:

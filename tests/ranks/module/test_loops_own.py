@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from beside_ddp import beside_ddp, hooked, mine, network, stepped
+from beside_ddp import beside_ddp, counting, hooked, mine, network, stepped
 from same_as_ddp import Lambda, assert_close, loss_of, rank, wrap
 from thinning import in_turn, soak
 from torch import nn
@@ -121,7 +121,7 @@ def weighs_a_loss_by_its_gradient(**plan):
         return seen
 
     beside_ddp(loop, centring, **plan)
-    with_a_hook = lambda model: (model.module.out.register_forward_hook(lambda *_: None), loop(model))[1]  # noqa: E731
+    with_a_hook = lambda model: (model.module.out.register_forward_hook(counting()), loop(model))[1]  # noqa: E731
     beside_ddp(with_a_hook, centring, warns="has a hook", **plan)
 
 
@@ -191,7 +191,7 @@ def a_restored_state_repeats_the_draws(**plan):
             with torch.enable_grad():
                 assert_close(model(mine(rows, (rows, 2, 6, 4))), first, f"{rows} rows")
         generator.set_state(firsts[0][0])
-        with model.module.out.register_forward_hook(lambda *_: None):
+        with model.module.out.register_forward_hook(counting()):
             if plan in (PLANS["data"], PLANS["sharded"]):
                 assert_close(model(mine(1, (1, 2, 6, 4))), firsts[0][1], "under a hook")
             else:

@@ -6,7 +6,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from beside_ddp import beside_ddp, mine, network, stepped
+from beside_ddp import beside_ddp, counting, mine, network, stepped
 from same_as_ddp import Lambda, loss_of, rank, wrap
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -31,7 +31,7 @@ def around(function, **parts):
 def hooks_added_before(strategy):
     def make():
         module = network()
-        module.hidden.register_forward_pre_hook(lambda _, args: (args[0] * 3,))
+        module.hidden.register_forward_pre_hook(counting(lambda _, args: (args[0] * 3,)))
         return module
 
     def loop(model):
@@ -307,7 +307,7 @@ def checkpointed(reentrant, last=lambda y: y):
 
 def checkpoints(strategy):
     def under_a_hook(model):
-        with model.module.out.register_forward_hook(lambda *_: None):
+        with model.module.out.register_forward_hook(counting()):
             return train(model)
 
     for reentrant in (False, True):

@@ -13,7 +13,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from layerwise.errors import CaptureError
 from layerwise.graph.capture import Upcoming, capture
-from layerwise.graph.capture.guards.structure import hooked
 from layerwise.graph.check import AsModule, example, whole
 
 CPU = torch.device("cpu")
@@ -227,9 +226,11 @@ def test_a_global_hook_counts_as_a_change_but_a_flop_counter_does_not():
     model = nn.Linear(2, 2)
     capture(model, (torch.ones(2),), {}, CPU, upcoming=(upcoming := Upcoming()))
     with FlopCounterMode(display=False):
-        assert upcoming.guards.hold() and hooked(model) is None
+        assert upcoming.guards.hold() and capture(model, (torch.ones(2),), {}, CPU).layers
     with nn.modules.module.register_module_forward_hook(lambda *_: None):
-        assert not upcoming.guards.hold() and hooked(model) == "every module"
+        assert not upcoming.guards.hold()
+        with pytest.raises(CaptureError, match="every module has a hook"):
+            capture(model, (torch.ones(2),), {}, CPU)
 
 
 def test_no_fake_tensor_outlives_a_capture(monkeypatch):

@@ -10,15 +10,16 @@ import logging
 import os
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from layerwise import _torch
 from layerwise.errors import first_line
-from layerwise.graph.capture.guards import bytecode, origins
+from layerwise.graph.capture.guards import bytecode, hooks, origins
 from layerwise.graph.capture.guards.bytecode import Access
 from layerwise.graph.capture.guards.origins import Origin
 from layerwise.graph.capture.guards.places import ABSENT, ATOMS, summary
@@ -33,14 +34,15 @@ class Observer:
     def __init__(self, reach: Reach) -> None:
         self.reach, self._in_inference_mode = reach, torch.is_inference_mode_enabled()
         self.impurities: list[str] = []  # what the call did that a later one need not repeat, if it only filled a cache
+        self.hooked: dict[tuple[int, Hashable], hooks.HookCall] = {}  # the places that a hook has changed
         self._frames: dict[FrameType, Names] = {}  # those being read, with the attributes that each names loosely
         self._housekeeping: FrameType | None = None
-        self._of_globals: dict[tuple[CodeType, int], tuple[list[Any], set[str]]] = {}
+        self._of_globals: dict[tuple[CodeType, int, hooks.HookCall | None], tuple[list[Any], set[str]]] = {}
         self._shadowed: dict[tuple[int, str], dict[str, Any]] = {}
         self._witnesses: dict[CodeType, Callable[[dict[str, Any]], None]] = {
             type(os.environ).__getitem__.__code__: self._environment,
             logging.Logger.isEnabledFor.__code__: self._log_level,
-            logging.Logger.handle.__code__: lambda _: self.impurities.append("it writes to a log"),
+            logging.Logger.handle.__code__: lambda _: self._impure("it writes to a log"),
             random.Random.seed.__code__: self._seeding,
             torch.initial_seed.__code__: lambda _: reach.measure(Tensor, "torch's seed", torch.initial_seed),
             torch.cuda.memory.memory_stats_as_nested_dict.__code__: self._memory,
@@ -96,7 +98,16 @@ class Observer:
             if origin is Origin.HOUSEKEEPING:
                 self._housekeeping = frame
             elif origin is Origin.READ or (origin is Origin.STANDARD and self._caller(frame) is not None):
+                if self.reach.hook is None and (module := _torch.hook_owner(frame)) is not None:
+                    self.reach.hook = hooks.HookCall(self.reach.name_of(module), code, frame)
                 self._read(frame)
+            elif self.reach.hook is not None and hooks.has_effects(code) and self._caller(frame) is not None:
+                self._impure(f"it calls `{code.co_qualname}`")
+
+    def _impure(self, cause: str) -> None:
+        if self.reach.hook is not None:
+            raise UnguardableError(cause)
+        self.impurities.append(cause)
 
     def _read(self, frame: FrameType) -> None:
         reach, code, values, table = self.reach, frame.f_code, dict(frame.f_locals), frame.f_globals
@@ -105,9 +116,9 @@ class Observer:
             reach.keep(type(value), "")
         if code.co_freevars:
             reach.cells(code, values)
-        if (code, id(table)) not in self._of_globals:
-            self._of_globals[code, id(table)] = self._read_globals(code, table)
-        ends, loose = (part.copy() for part in self._of_globals[code, id(table)])
+        if (key := (code, id(table), reach.hook)) not in self._of_globals:
+            self._of_globals[key] = self._read_globals(code, table)
+        ends, loose = (part.copy() for part in self._of_globals[key])
         for path in scan.paths:
             if path.scope != "global" and path.root in values:
                 self._follow(values[path.root], path, ends, loose)  # type: ignore[arg-type]
@@ -147,6 +158,10 @@ class Observer:
                 self.reach.use(origins.imported(name, level, frame.f_globals.get("__package__") or ""), names)
         if type(result) not in SKIPPED and (names := self._caller(frame)) is not None:
             self.reach.use([result], names)
+        if (hook := self.reach.hook) is not None and frame is hook.frame:
+            changed = (key for key, then in hook.touched.items() if self.reach.places[key].differs_from(then))
+            self.hooked |= dict.fromkeys(changed, hook)
+            self.reach.hook, hook.frame, hook.touched = None, None, {}
 
     def read_by_name(self, frame: FrameType, item: Any, name: str) -> None:
         if frame in self._frames:
@@ -180,9 +195,9 @@ class Observer:
         # A shared value's lock is a recursive mutex, of kind 0. Any other of that module's semaphores holds a count.
         is_semaphore = home == "_multiprocessing" and getattr(function.__self__, "kind", 1) != 0
         if home not in origins.PURE or name in origins.IMPURE_READS or is_semaphore:
-            self.impurities.append(
-                f"it calls `{function.__qualname__}`{place_of(frame)}, whose result cannot be guarded"
-            )
+            self._impure(f"it calls `{function.__qualname__}`{place_of(frame)}, whose result cannot be guarded")
+        elif self.reach.hook is not None and name in hooks.C_CALLS_WITH_EFFECTS:
+            self._impure(f"it calls `{name}`{place_of(frame)}")
         elif function is torch.is_inference_mode_enabled:  # capture has left that mode
             self.reach.measure(Tensor, "inference mode", function)
             self.impurities += ["it asks whether inference mode is on"] * self._in_inference_mode
@@ -207,10 +222,10 @@ class Observer:
 
     def _seeding(self, values: dict[str, Any]) -> None:
         if values.get("a", ABSENT) is None:
-            self.impurities.append("it draws random numbers from Python")
+            self._impure("it draws random numbers from Python")
 
     def _memory(self, _: dict[str, Any]) -> None:
-        self.impurities.append("it asks how much memory is in use")
+        self._impure("it asks how much memory is in use")
 
 
 class StandIn:

@@ -37,10 +37,11 @@ class Place:
 
     @property
     def changed(self) -> bool:
+        return self.differs_from(self.first)
+
+    def differs_from(self, then: Any) -> bool:
         now = self.get()
-        return (
-            bool(now != self.first) if self.measured else now is not self.first and summary(now) != summary(self.first)
-        )
+        return bool(now != then) if self.measured else now is not then and summary(now) != summary(then)
 
 
 def summary(item: Any) -> Hashable:

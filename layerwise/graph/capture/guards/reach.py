@@ -26,6 +26,7 @@ import torch
 from layerwise import _torch
 from layerwise.graph.capture.guards import objects
 from layerwise.graph.capture.guards.bytecode import Access
+from layerwise.graph.capture.guards.hooks import HookCall
 from layerwise.graph.capture.guards.objects import CACHED, has_own, held_by, is_descriptor, referent, table_of
 from layerwise.graph.capture.guards.origins import hides_state, is_mutable, native_base
 from layerwise.graph.capture.guards.places import ABSENT, ATOMS, Place, summary
@@ -57,7 +58,8 @@ class Reach:
         self.methods: dict[types.CodeType, list[tuple[type, str]]] = {}
         self.native_calls: list[Any] = []  # C functions that C code may call, unseen
         self.caches: dict[int, Any] = {}  # functions under `functools.cache`
-        self._used: set[tuple[int, Names]] = set()
+        self.hook: HookCall | None = None  # the one that runs now
+        self._used: set[tuple[int, Names, HookCall | None]] = set()
         for generator in (random.random.__self__, np.random.rand.__self__):  # type: ignore[attr-defined]
             self.keep(generator, "random numbers")
             self._generator(generator)
@@ -102,6 +104,8 @@ class Reach:
                 self.keep(value, name)
                 if id(value) in self.lasting and not issubclass(type(value), type | torch.nn.Module):
                     self.lasting[id(value)] = value, name  # as the code calls it
+        if self.hook is not None and id(owner) in self.lasting:
+            self.hook.touched.setdefault((id(owner), key), value)
         return value
 
     def measure(self, owner: Any, name: str, get: Callable[[], Hashable], put: Any = None, **kinds: Any) -> None:
@@ -109,6 +113,8 @@ class Reach:
             issubclass(type(owner), type) or id(owner) in self.lasting
         ):
             self.places[id(owner), (None, name)] = Place(name, self.running(), get, put, True, first=get(), **kinds)
+        if self.hook is not None and (key := (id(owner), (None, name))) in self.places:
+            self.hook.touched.setdefault(key, get())
 
     def entry(self, owner: Any, table: Any, key: Any, label: Hashable) -> Any:
         if type(table) in (dict, types.MappingProxyType) and (id(owner), label) in self.places:
@@ -231,13 +237,14 @@ class Reach:
         stack, seen = start.copy(), dict[int, Any]()
         while stack:
             item = referent(stack.pop())
-            if type(item) in SKIPPED or item is ABSENT or id(item) in seen or (id(item), names) in self._used:
+            key = id(item), names, self.hook
+            if type(item) in SKIPPED or item is ABSENT or id(item) in seen or key in self._used:
                 continue
             if type(item).__module__ == "logging":  # the observer asks a log itself what it lets through
                 continue
             seen[id(item)] = item
             if id(item) in self.lasting:
-                self._used.add((id(item), names))
+                self._used.add(key)
             if issubclass(type(item), BY_NAME) and not (more := objects.spelled_by(item)) <= names:
                 self.use(start, names | more)
             stack += self._inside(item, names)

@@ -6,27 +6,12 @@ from collections.abc import Callable
 
 import torch
 from torch import nn
-from torch.utils.module_tracker import ModuleTracker
 
 from layerwise import _torch
 from layerwise.errors import CaptureError
 from layerwise.graph.capture.guards.reach import Reach
 
 FORM = operator.attrgetter("requires_grad", "dtype", "shape")
-
-
-def global_hooks() -> tuple[object, ...]:
-    """Those on every module, except `FlopCounterMode`'s: it is there to see what really runs."""
-    hooks = _torch.global_hooks()
-    return tuple(hook for hook in hooks if not isinstance(getattr(hook, "__self__", None), ModuleTracker))
-
-
-def hooked(model: nn.Module) -> str | None:
-    """Names a module that has a forward or backward hook."""
-    if global_hooks():
-        return "every module"
-    paths = (path for path, module in model.named_modules() if any(getattr(module, name) for name in _torch.HOOKS))
-    return next((f"module '{path}'" if path else "the model" for path in paths), None)
 
 
 class Forms:

@@ -11,7 +11,7 @@ from torch import nn
 from layerwise import _torch
 from layerwise.errors import CaptureError
 from layerwise.garbage import without_collection
-from layerwise.graph.capture.guards import structure
+from layerwise.graph.capture.guards import hooks, structure
 from layerwise.graph.capture.guards.objects import StillCached
 from layerwise.graph.capture.guards.observer import Observer
 from layerwise.graph.capture.guards.places import Guards, Place, summary, undo
@@ -41,8 +41,11 @@ class Watch:
             try:
                 with without_collection(), observer.observing():  # a finaliser would count as the call's doing
                     yield
-            except UnguardableError as error:
-                raise CaptureError(str(error)) from error
+            except (UnguardableError, CaptureError) as error:
+                hook = hooks.raised_in(error, self.model.named_modules())
+                if hook is None and isinstance(error, CaptureError):
+                    raise
+                raise CaptureError(hook.refusal(str(error)) if hook else str(error)) from error
 
     def _undo_changes(self, impurities: list[str]) -> None:
         changed = [place for place in self.reach.places.values() if place.changed]
@@ -50,6 +53,9 @@ class Watch:
         if any((not p.put and not p.measured) or self._holds_fake([a, b]) for p, a, b in self.changes):
             self.changes = None
         self.unsettled = describe(min(changed, key=is_vague)) if changed else next(iter(impurities), None)
+        by_hooks = {self.reach.places[key]: hook for key, hook in self._observer.hooked.items()}
+        if place := min((place for place in changed if place in by_hooks), key=is_vague, default=None):
+            self.unsettled, self.changes = by_hooks[place].refusal(f"it changes '{changed_name(place)}'"), None
         undo(reversed(changed))
 
     def finish(self) -> None:
@@ -70,8 +76,8 @@ class Watch:
     def guards(self) -> Guards:
         """Of the state as it is now."""
         caches = (Place(name, "", StillCached(function), measured=True) for name, function in self._caches)
-        hooks = Place("a global hook", "", structure.global_hooks, measured=True)
-        return Guards([*self._places, *caches, hooks])
+        everywhere = Place("a global hook", "", hooks.global_hooks, measured=True)
+        return Guards([*self._places, *caches, everywhere])
 
     def redo(self) -> None:
         for place, _, new in self.changes or ():
@@ -109,6 +115,11 @@ def is_vague(place: Place) -> bool:
 def describe(place: Place) -> str:
     if place.measured and not place.guarded:
         return f"it draws from {place.name}"
+    remedy = "if that only fills a cache, call the model once before `parallelize`"
+    return f"its forward changes the attribute '{changed_name(place)}' ({remedy})"
+
+
+def changed_name(place: Place) -> str:
     name, now = place.name, place.get()
     if not place.measured and (not place.guarded or len(place.views) == 2):  # keys, then values
         old, new = (
@@ -116,5 +127,4 @@ def describe(place: Place) -> str:
         )
         key = next((key for key in {**old, **new} if key not in old or key not in new or old[key] != new[key]), "")
         name = f"{name}.{key}".strip(".") if isinstance(key, str) else name
-    remedy = "if that only fills a cache, call the model once before `parallelize`"
-    return f"its forward changes the attribute '{name}' ({remedy})"
+    return name
