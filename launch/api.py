@@ -23,8 +23,8 @@ from layerwise.launch.dry_precision import dry_precision
 from layerwise.mesh import Mesh
 from layerwise.plan import Plan
 from layerwise.runtime.module import fallback
+from layerwise.runtime.module.job import Job, Setup
 from layerwise.runtime.module.parallel import ParallelModule
-from layerwise.runtime.module.router import Setup
 from layerwise.runtime.optimizers import optimizer_kind, repoint
 from layerwise.runtime.ranks.groups import Ranks, join, world
 from layerwise.runtime.weights.distribute import distribute
@@ -107,10 +107,10 @@ def parallelize(
         repoint(optimizer, replaced)
     builder = ProgramBuilder(given)
     setup = Setup(builder, builder.rates, [t.shape for t in tensors_of(args, kwargs)])
-    parallel = ParallelModule(model, given, ranks, setup)
+    shared = Job.of(model, given, ranks, setup)
     if given.fallback:
-        parallel.warn(fallback.message(given.fallback))
-    return parallel
+        shared.warn(fallback.message(given.fallback))
+    return ParallelModule(model, shared)
 
 
 def example_call(

@@ -17,22 +17,25 @@ from layerwise.cost_model.simulate import constants
 from layerwise.cost_model.simulate.compute import ComputeModel
 from layerwise.cost_model.simulate.links import LinkModel, mask_of
 from layerwise.cost_model.simulate.timing import Timing, is_view
+from layerwise.graph.outputs import behind_a_loss
 from layerwise.mesh import Mesh
 from layerwise.program.tasks import (
-    BOUNDARIES,
     Backward,
     Collective,
     Compute,
-    Convert,
+    Mean,
     Offload,
+    Phase,
     Prefetch,
     Program,
     Slot,
+    Store,
     Task,
 )
-from layerwise.runtime.cuda.arenas import PAGE_BYTES, SMALL_BYTES
+from layerwise.runtime.cuda.arenas import PAGE_BYTES
 from layerwise.runtime.cuda.critical_path import Activity, schedule
 from layerwise.runtime.cuda.streams import Rates
+from layerwise.runtime.execute.gradients import padded_bytes
 
 
 class Optimizer(NamedTuple):
@@ -46,6 +49,7 @@ class Optimizer(NamedTuple):
 
 OPTIMIZERS = {"sgd": Optimizer(0, 0, 3, 3), "momentum": Optimizer(1, 0, 5, 8), "adamw": Optimizer(2, 1, 7, 20)}
 LOSS_COPIES = 4  # of the outputs: the user's, two that a softmax loss makes, and the gradient
+UNREAD_COPIES = 2  # of one that the model has made a loss of itself: the user's, and that of the step before
 # torch's allocator packs smaller tensors into segments, and the last of each is partly empty.
 PACKED_BYTES, SEGMENT_BYTES = 10 * 2**20, 20 * 2**20
 WINDOW = 300  # jobs
@@ -74,7 +78,7 @@ class Forecast:
 
 
 def lane_of(task: Task) -> str:
-    return {Collective: "link", Offload: "to host", Prefetch: "from host"}.get(type(task), "compute")
+    return {Collective: "link", Mean: "link", Offload: "to host", Prefetch: "from host"}.get(type(task), "compute")
 
 
 class Simulator:
@@ -109,9 +113,10 @@ class Simulator:
         events: list[Event] = []
         sent = network = waiting = 0.0
 
-        def play(tasks: list[Task], name: str, after_seconds: float) -> None:
+        def play(phase: Phase, name: str, after_seconds: float) -> None:
+            """The phase, and then the caller's own work."""
             nonlocal sent, network, waiting
-            for task in tasks:
+            for task in phase.tasks:
                 lane = lane_of(task)
                 arrival = max([ready.get(slot, 0) for slot in task.reads], default=0)
                 start = max(free["compute"], free.get(lane, 0), arrival)
@@ -125,28 +130,27 @@ class Simulator:
                     sent, network = sent + own, network + own * links.network_share(task.kind, mask_of(task.axes))
                     lost = cluster.cpu_seconds_per_call + own * cluster.cpu_seconds_per_byte
                     free["compute"] += lost + self.timing.fault_seconds(task)
-            start = max(free.values())
+            # A transfer may run on into a later phase, unless the phase is a CUDA graph, whose streams all end with it.
+            ends = free.values() if on_gpu else (ready.get(slot, 0) for slot in phase.gives.values())
+            start = max([free["compute"], *ends])
             waiting += start - free["compute"]
             free["compute"] = start + after_seconds
             events.append(Event(None, name, "compute", start, free["compute"]))
 
-        outputs = sum(slot.size_bytes for slot in program.outputs)
-        inputs = sum(program.given[value].size_bytes for value in program.graph.inputs)
-        traffic = 2 * LOSS_COPIES * outputs + 2 * inputs * on_gpu
-        launches = constants.LOSS_KERNELS * cluster.device.kernel_seconds
-        play(program.forward, "loss", launches + traffic / self.timing.compute.bytes_per_second)
+        traffic = 2 * output_bytes(program, 1) + 2 * input_bytes(program) * on_gpu
+        loss = constants.LOSS_KERNELS * cluster.device.kernel_seconds + traffic / self.timing.compute.bytes_per_second
         trained = self.trained_bytes(program)
         kernels = constants.OPTIMIZER_KERNELS[cluster.device.kind]
         launches = cluster.device.kernel_seconds * len(program.gradients) * kernels
-        play(program.backward, "optimizer", self.optimizer_seconds(trained) + launches)
+        after = {"forward": ("loss", loss), "backward": ("optimizer", self.optimizer_seconds(trained) + launches)}
+        for phase in program.phases:
+            play(phase, *after.get(phase.name, (phase.name, 0.0)))
         fixed, memory = self.memory(program, absent)
-        if self.timing.fused:
-            memory = with_late_widening(program, absent, memory)
-        peak = max(int(memory.max(initial=fixed)), fixed + trained * (1 + self.optimizer.scratch))
+        peak = max(int(memory.max(initial=fixed)), fixed + trained * self.optimizer.scratch)
         host = sum(task.writes[0].size_bytes for task in program.forward if isinstance(task, Offload))
         totals = int(sent * cluster.ranks), int(network * cluster.ranks)
         python = on_gpu * (constants.PYTHON_SECONDS + constants.PYTHON_PARAMETER_SECONDS * len(program.gradients))
-        return Forecast(max(free["compute"], agreement), peak, *totals, host, waiting, fixed, python, events, memory)
+        return Forecast(max(*free.values(), agreement), peak, *totals, host, waiting, fixed, python, events, memory)
 
     def state_bytes(self, program: Program) -> int:
         """The parameters and the optimizer's state."""
@@ -155,14 +159,17 @@ class Simulator:
 
     def fixed_bytes(self, program: Program) -> int:
         on_gpu = self.cluster.device.kind == "cuda"
-        given = sum(slot.size_bytes * (1 + (on_gpu and value.kind == "input")) for value, slot in program.given.items())
-        outputs = LOSS_COPIES * sum(slot.size_bytes for slot in program.outputs)
+        given = sum(slot.size_bytes for slot in program.given.values())
+        buckets = [task.writes[0].size_bytes for task in program.backward if isinstance(task, Store)]
+        if on_gpu:  # each has a segment of its own
+            buckets = [padded_bytes(size) + -padded_bytes(size) % PAGE_BYTES for size in buckets]
         sizes = (program.given[value].size_bytes for value in program.graph.parameters)
         packed = (1 + self.optimizer.state) * sum(size for size in sizes if size < PACKED_BYTES)
         given += on_gpu * int(SEGMENT_BYTES + constants.PACKING_WASTE * packed)
         return (
             given
-            + outputs
+            + output_bytes(program, UNREAD_COPIES)
+            + sum(buckets)
             + self.optimizer.state * self.trained_bytes(program)
             + constants.LIBRARY_BYTES[self.cluster.device.kind]
         )
@@ -171,18 +178,12 @@ class Simulator:
         """The bytes that are always there, and the total during each task."""
         tasks = program.tasks
         change = np.zeros(len(tasks) + 1, np.int64)
-        spans = lifetimes(program, absent)
-        for slot, (first, last) in spans.items():
+        for slot, (first, last) in lifetimes(program, absent).items():
             change[first] += slot.size_bytes
             change[last + 1] -= slot.size_bytes
         fixed = self.fixed_bytes(program)
         on_gpu = self.cluster.device.kind == "cuda"
-        for slot in {slot.base for slot in program.gradients.values()} if on_gpu else ():
-            if slot in spans and slot.size_bytes > SMALL_BYTES:  # a graph lends it in whole pages
-                change[spans[slot][0]] += -slot.size_bytes % PAGE_BYTES
-            elif slot in spans:  # it lies outside the arena, in memory that no large tensor can use meanwhile
-                change[0] += slot.size_bytes
-                change[spans[slot][0]] -= slot.size_bytes
+        change[0] += input_bytes(program) * on_gpu  # a CUDA graph has copies
         return fixed, fixed + np.cumsum(change[:-1]) + np.array(
             [on_gpu and workspace_bytes(task) + self.timing.padding_bytes(task) for task in tasks], np.int64
         )
@@ -191,10 +192,10 @@ class Simulator:
         """The compute's time under each stream count, from the scheduler that the runtime uses on kernels."""
         seconds, _ = self.timing.of(program)
         totals, crossing = dict.fromkeys(counts, 0.0), self.rates.crossing_seconds
-        for tasks in (program.forward, program.backward):
+        for phase in program.phases:
             jobs: list[Activity] = []
             makers: dict[Slot, set[int]] = {}
-            for task in tasks:
+            for task in phase.tasks:
                 after = set().union(*(makers.get(slot, ()) for slot in task.reads))
                 own = seconds[task] * (lane_of(task) == "compute" and not is_view(task))
                 apart = isinstance(task, Backward) and bool(task.placed.layer.rule.flops)
@@ -224,25 +225,13 @@ def windows(jobs: list[Activity]) -> list[list[Activity]]:
     ]
 
 
-def with_late_widening(program: Program, absent: set[Slot], memory: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The compiler puts off casting a 16-bit gradient up for as long as that would raise its region's peak.
+def input_bytes(program: Program) -> int:
+    return sum(program.given[value].size_bytes for value in program.graph.inputs)
 
-    That is counted in the last region, where no collective is waiting for the gradient.
-    """
-    tasks, gradients, lowered = program.tasks, set(program.gradients.values()), memory.copy()
-    start = max([len(program.forward), *(i + 1 for i, task in enumerate(tasks) if isinstance(task, BOUNDARIES))])
-    owed_bytes = peak_bytes = 0
-    for index, task in enumerate(tasks[start:-1], start):
-        narrow_bytes = wide_bytes = 0
-        if isinstance(task, Convert) and task.writes[0] in gradients and task.reads[0].base not in absent:
-            narrow_bytes, wide_bytes = task.reads[0].size_bytes, task.writes[0].size_bytes
-        if memory[index] <= peak_bytes:
-            owed_bytes = 0
-        else:
-            lowered[index] -= owed_bytes + wide_bytes * (narrow_bytes < wide_bytes)
-            owed_bytes += max(wide_bytes - narrow_bytes, 0)
-        peak_bytes = max(peak_bytes, lowered[index])
-    return lowered
+
+def output_bytes(program: Program, unread_copies: int) -> int:
+    unread = behind_a_loss(program.source)
+    return sum(s.size_bytes * (unread_copies if i in unread else LOSS_COPIES) for i, s in enumerate(program.outputs))
 
 
 def workspace_bytes(task: Task) -> int:
@@ -273,14 +262,16 @@ def lifetimes(program: Program, absent: set[Slot]) -> dict[Slot, list[int]]:
         for slot in task.writes:
             if slot in absent or isinstance(task, Collective | Offload):
                 needs[slot] = [source for source in dict.fromkeys(reads) if source in spans]
-            if slot.view_of is None and not slot.on_host and slot not in absent:
+            if slot.view_of is None and not slot.on_host and not slot.resident and slot not in absent:
                 spans[slot] = [index, index]
         if not task.writes or not isinstance(task, Collective | Offload):
             for slot in task.reads:
                 if slot not in absent and slot.base not in absent:
                     needs.pop(slot, None)
-    for slots, end in ((program.outputs, len(program.forward) - 1), (program.gradients.values(), len(tasks) - 1)):
-        for slot in slots:
+    end = -1
+    for phase in program.phases:
+        end += len(phase.tasks)
+        for slot in phase.gives.values():
             if slot.base in spans:
                 spans[slot.base][1] = max(spans[slot.base][1], end)
     return spans

@@ -53,10 +53,10 @@ def unwritten(program: Program) -> set[Slot]:
     readers: Counter[Slot] = Counter()
     cheap: dict[Slot, Task] = {}
     gathered: set[Slot] = set()
-    needed = {slot.base for slot in (*program.outputs, *program.gradients.values())}
-    first_backward = program.backward[:1]
+    needed = {slot.base for phase in program.phases for slot in phase.gives.values()}
+    firsts = {task for phase in program.phases for task in phase.tasks[:1]}
     for task in program.tasks:
-        region += isinstance(task, BOUNDARIES) or task in first_backward
+        region += isinstance(task, BOUNDARIES) or task in firsts
         if is_view(task) and not isinstance(task, BOUNDARIES):
             continue
         for slot in {slot.base for slot in task.reads}:
@@ -124,7 +124,7 @@ class Timing:
         python = self.python_seconds * max(len(task.reads), len(task.writes))
         if is_view(task):
             return python
-        written = sum(slot.size_bytes for slot in task.writes) * constants.FRESH_WRITES[self.device.kind]
+        written = sum(s.size_bytes * (s.resident or constants.FRESH_WRITES[self.device.kind]) for s in task.writes)
         moved = sum(slot.size_bytes for slot in task.reads) + written
         # A conversion seldom has more to do than scale in place.
         faults = 0 if isinstance(task, Convert) and not task.copy else self.fault_seconds(task)
@@ -145,7 +145,7 @@ class Timing:
         """What a CPU takes to fill the large tensors that the task makes."""
         if self.device.kind != "cpu":
             return 0
-        own = (slot.size_bytes for slot in task.writes if slot.view_of is None)
+        own = (slot.size_bytes for slot in task.writes if slot.view_of is None and not slot.resident)
         return sum(size for size in own if size >= MAPPED_BYTES) / self.device.host_bytes_per_second
 
     def of(self, program: Program) -> tuple[dict[Task, float], set[Slot]]:

@@ -1,8 +1,10 @@
 """`layerwise rehearse`: runs one rank's real program here, with modelled delays for its collectives."""
 
+import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -16,16 +18,21 @@ from layerwise.errors import CaptureError, LayerwiseError
 from layerwise.graph.capture import capture
 from layerwise.graph.ir import Value, empty
 from layerwise.graph.layout import stored
+from layerwise.graph.outputs import likely_read
 from layerwise.launch.api import adopt, tensors_of
 from layerwise.launch.job import optimizer_for
 from layerwise.launch.models.sources import Source
 from layerwise.plan import Plan
-from layerwise.program.tasks import Collective, Forward, Program
-from layerwise.runtime.cuda.graphs import Graphed, Pool
+from layerwise.program.tasks import BACKWARD, FORWARD, Collective, Forward, Program
+from layerwise.runtime.cuda.graphs import Graphed
+from layerwise.runtime.cuda.pool import PoolSlot
 from layerwise.runtime.cuda.streams import Rates
+from layerwise.runtime.cuda.tuning import StreamTuning
 from layerwise.runtime.execute import fusion
 from layerwise.runtime.execute.executor import Executor
-from layerwise.runtime.ranks.exchange import Exchange
+from layerwise.runtime.execute.gradients import Destinations, GradientMemory
+from layerwise.runtime.module.delivery import Members
+from layerwise.runtime.ranks.agreement import World
 from layerwise.runtime.ranks.lanes import Links, Transport
 from layerwise.search.builder import ProgramBuilder
 from layerwise.search.options import Options
@@ -74,24 +81,30 @@ def run_rank(plan: Plan, model: nn.Module, args: Any, kwargs: Any, device: torch
         raise LayerwiseError(f"The model has no program to rehearse, because {error}.") from error
     rank = busiest_rank(task.placed for task in program.forward if isinstance(task, Forward))
     with torch.autocast(device.type, enabled=False):
-        executor = Executor(program, Links(rank, device, delays(builder, device)))
+        delay = delays(builder, device)
+        executor = Executor(program, Links(rank, device, lambda task, _: delay(task), delay))
+        executor.seeds = likely_read(program.source).intersection(program.output_gradients)
         given = stand_ins(program, tensors_of(args, kwargs), rank, device)
         if plan.fuse:
             fusion.fuse(executor, given)
-        passes = (
-            graphed_passes(executor, given, builder.rates, plan)
-            if device.type == "cuda"
-            else plain_passes(executor, given)
-        )
-        shards = [given[value] for value in program.gradients if value.kind == "parameter"]
-        return time_steps(passes, shards, program, plan, steps)._replace(rank=rank)
+        destinations = GradientMemory().destinations(program, given)
+        run = phase_runner(executor, given, destinations, builder.rates, plan)
+
+        def passes() -> None:
+            outputs = run(FORWARD, given)
+            run(BACKWARD, {index: outputs[index] * 1e-3 for index in executor.seeds})
+
+        members = Members(program, given, destinations)
+        for member in members.all:
+            member.parameter.grad = member.bucket.lend(member.place)
+        return time_steps(passes, members.parameters, plan, steps)._replace(rank=rank)
 
 
-def delays(builder: ProgramBuilder, device: torch.device) -> Callable[[Collective, Exchange], Transport]:
+def delays(builder: ProgramBuilder, device: torch.device) -> Callable[[Collective], Transport]:
     link_free = 0.0
     cycles_per_second = clock_rate() if device.type == "cuda" else 0
 
-    def collective(task: Collective, _: Exchange) -> Transport:
+    def collective(task: Collective) -> Transport:
         seconds = builder.simulator.timing.alone(task)
 
         def transport(destination: Tensor, source: Tensor) -> Callable[[], None] | None:
@@ -132,49 +145,26 @@ def stand_ins(program: Program, tensors: list[Tensor], rank: int, device: torch.
     return given
 
 
-def plain_passes(executor: Executor, given: dict[Value, Tensor]) -> Callable[[], list[Tensor]]:
-    def passes() -> list[Tensor]:
-        call = executor.new_call()
-        outputs = executor.forward(call, given)
-        return executor.backward(call, [outputs[index] * 1e-3 for index in executor.program.output_gradients])
-
-    return passes
-
-
-def graphed_passes(
-    executor: Executor, given: dict[Value, Tensor], rates: Rates, plan: Plan
-) -> Callable[[], list[Tensor]]:
-    graphed = Graphed(executor, Pool(), given, True, {})
-    graphed.plan(rates)
-    graphed.capture(plan.streams or graphed.choose_streams(plan.memory_bytes, bool(plan.options.get("memory"))))
-
-    def passes() -> list[Tensor]:
-        outputs, _ = graphed.forward(given)
-        return graphed.backward([outputs[index] * 1e-3 for index in executor.program.output_gradients], {})
-
-    return passes
+def phase_runner(
+    executor: Executor, given: dict[Value, Tensor], destinations: Destinations, rates: Rates, plan: Plan
+) -> Callable[[int, Mapping[Any, Tensor]], dict[Any, Tensor]]:
+    if executor.device.type != "cuda":
+        return functools.partial(executor.run, executor.new_call(destinations))
+    graphed, alone = Graphed(executor, given, destinations, rates, tight=False), World(None, timedelta.max)
+    budgeted = bool(plan.options.get("memory"))
+    streams = plan.streams or StreamTuning().count_for(graphed, given, alone, plan.memory_bytes, budgeted)
+    return graphed.capture(PoolSlot(), alone, streams, sync=True).run
 
 
-def time_steps(
-    passes: Callable[[], list[Tensor]], shards: list[Tensor], program: Program, plan: Plan, steps: int
-) -> Rehearsal:
+def time_steps(passes: Callable[[], None], shards: list[Tensor], plan: Plan, steps: int) -> Rehearsal:
     on_gpu, kind = plan.cluster["device"]["kind"] == "cuda", plan.options.get("optimizer", "adamw")
     optimizer = optimizer_for(kind, shards, 0.0, fused=on_gpu)
 
     def run(count: int) -> float:
         start = time.perf_counter()
         for _ in range(count):
-            gradients = (g for value, g in zip(program.gradients, passes(), strict=True) if value.kind == "parameter")
-            for shard, gradient in zip(shards, gradients, strict=True):
-                shard.grad = (
-                    gradient
-                    if gradient.stride() == shard.stride()
-                    else gradient.as_strided(shard.shape, shard.stride())
-                )
+            passes()
             optimizer.step()
-            optimizer.zero_grad()
-            gradient = None  # type: ignore[assignment]  # or the graphs would have to move it
-            del gradients
         if on_gpu:
             torch.cuda.synchronize()
         return (time.perf_counter() - start) / count

@@ -51,6 +51,18 @@ def with_several_hooks(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     return [t for t in tensors if t._post_accumulate_grad_hooks or len(t._backward_hooks or ()) != 1]
 
 
+def accumulate_plainly(tensors: Iterable[torch.Tensor], hooks: int) -> bool:
+    """Whether all are leaves that want a gradient of their own dtype, and have no more than so many plain hooks."""
+    return all(
+        t.is_leaf
+        and t.requires_grad
+        and not t._post_accumulate_grad_hooks
+        and len(t._backward_hooks or ()) <= hooks
+        and t.grad_dtype is t.dtype
+        for t in tensors
+    )
+
+
 def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
     """Each goes up when its tensor changes in place."""
     return [tensor._version for tensor in tensors]

@@ -38,6 +38,7 @@ wrapper_tensor = torch.Tensor._make_wrapper_subclass
 copy_all = torch._foreach_copy_
 norms = torch._foreach_norm
 add_to_all = torch._foreach_add_
+zero_all = torch._foreach_zero_
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 overload_name = operator.attrgetter("_overloadname")
 Operator = OpOverload | torch._ops.OpOverloadPacket

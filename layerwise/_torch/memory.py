@@ -1,7 +1,9 @@
 """Storages, workspaces and CUDA's allocator."""
 
 import contextlib
+import functools
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
@@ -46,14 +48,46 @@ def allocator_settings() -> str:
 
 
 @contextlib.contextmanager
-def without_holes() -> Iterator[None]:
-    """The allocator maps new memory page by page, so that short of memory it can give back every page that is free."""
+def expandable(wanted: bool = True) -> Iterator[None]:
+    """The allocator maps new memory page by page, at the end of what a pool has. So a pool grows without holes, and
+    short of memory the allocator can give back every page that is free."""
     before = allocator_settings()
-    ours = "backend" not in before and "expandable_segments:True" not in before.replace(" ", "")
+    ours = "backend" not in before and wanted != ("expandable_segments:True" in before.replace(" ", ""))
     if ours:
-        torch._C._accelerator_setAllocatorSettings(f"{before},expandable_segments:True".lstrip(","))
+        torch._C._accelerator_setAllocatorSettings(f"{before},expandable_segments:{wanted}".lstrip(","))
     try:
         yield
     finally:
         if ours:
-            torch._C._accelerator_setAllocatorSettings(f"{before},expandable_segments:False".lstrip(","))
+            torch._C._accelerator_setAllocatorSettings(f"{before},expandable_segments:{not wanted}".lstrip(","))
+
+
+def has_own_allocator() -> bool:
+    """Or else it is CUDA's, which has no pools."""
+    return torch.cuda.get_allocator_backend() == "native"
+
+
+class ReservedMemory:
+    """A pool of the allocator's that nothing else takes from, so a block that is freed can be had again.
+
+    `torch.cuda.MemPool` aborts the process if it is collected while another pool or a capture is open.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.handle = device, torch.cuda.graph_pool_handle()
+        self.holder: weakref.finalize[[], ReservedMemory] | None = None
+
+    def take(self, size_bytes: int) -> torch.Tensor:
+        with torch.cuda.stream(torch.cuda.default_stream(self.device)), expandable(False):
+            torch._C._cuda_beginAllocateCurrentThreadToPool(self.device.index, self.handle)
+            try:
+                return torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
+            finally:
+                torch._C._cuda_endAllocateToPool(self.device.index, self.handle)
+                # Each beginning counts as a user of the pool. The first stays one for as long as this lives.
+                release = functools.partial(torch._C._cuda_releasePool, self.device.index, self.handle)
+                if self.holder is None:
+                    self.holder = weakref.finalize(self, release)
+                    self.holder.atexit = False
+                else:
+                    release()

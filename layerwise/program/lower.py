@@ -9,7 +9,9 @@ from layerwise.graph.layout import Layout, home, replica_axes, stored
 from layerwise.graph.local import Placed, share
 from layerwise.program import transfers
 from layerwise.program.routes import route
+from layerwise.program.stores import Stores
 from layerwise.program.tasks import (
+    FORWARD,
     Backward,
     Collective,
     Convert,
@@ -109,7 +111,8 @@ class Lowering:
                 writes.append(Slot(f"{layer.name} context", int(layer.autograd.private_bytes * share(step))))
             self.forwards[step] = Forward(reads, writes, step)
             self.tasks.append(self.forwards[step])
-        self.program.outputs = [self.fetch(value, self.home(value)) for value in self.program.graph.outputs]
+        for index, value in enumerate(self.program.graph.outputs):
+            self.program.phases[FORWARD].gives[index] = self.fetch(value, self.home(value))
         self.update_buffers()
         self.program.forward = transfers.send_early(self.tasks, self.urgent)
 
@@ -157,7 +160,7 @@ class Lowering:
         # A parameter that an elementwise layer uses may get, as one term, the very tensor that another layer gets.
         elementwise = (step.layer for step in live if not (step.layer.rule.flops or step.layer.rule.two_pass))
         entangled = {value.stored for value in (*graph.outputs, *(v for x in elementwise for v in x.operands))}
-        arrived: dict[Value, list[Slot]] = {}
+        stores = Stores(program, self.tasks)
         for step in live:
             self.differentiate(step, gatherer)
             for index in step.layer.autograd.trained:
@@ -168,14 +171,14 @@ class Lowering:
                     # A kernel of its own made it, unless it is a bias that is as large as the result.
                     local = step.result_gradients[0].elements, step.operand_gradients[index].elements
                     fresh = (rule.flops or rule.two_pass) and local[0] != local[1] and value not in entangled
-                    self.reduce(value, buckets, arrived, may_alias=not fresh)
+                    self.reduce(value, buckets, stores, may_alias=not fresh)
         for value in dict.fromkeys(value.stored for value in list(self.terms) if value.kind == "parameter"):
-            self.reduce(value, buckets, arrived, may_alias=True)
+            self.reduce(value, buckets, stores, may_alias=True)
         for value in graph.inputs:
             if value in self.terms:
                 program.gradients[value] = self.gradient(value, self.home(value))
         buckets.flush()
-        program.gradients.update({value: self.add(slots) for value, slots in arrived.items()})
+        stores.flush()
         program.backward = transfers.send_early(self.tasks, self.urgent)
 
     def live_steps(self) -> list[Placed]:
@@ -205,20 +208,33 @@ class Lowering:
         for index, slot in zip(autograd.trained, writes, strict=True):
             self.add_term(layer.operands[index], step.operand_gradients[index], slot)
 
-    def reduce(self, parameter: Value, buckets: Buckets, arrived: dict[Value, list[Slot]], may_alias: bool) -> None:
+    def reduce(self, parameter: Value, buckets: Buckets, stores: Stores, may_alias: bool) -> None:
         """Sends a parameter's finished gradient to where the parameter is stored, as the mean over replicas."""
+        values = [value for value in self.terms if value.stored is parameter]
+        terms = [(value, layout, slot) for value in values for layout, slot in self.terms.pop(value).items()]
+        routes = {layout: route(layout, self.stored(parameter), self.mesh) for _, layout, _ in terms}
+        mean, scale = None, 1 / self.program.replicas
+        if len(routes) == 1 and (hops := routes[terms[0][1]]) and hops[-1].kind == "all_reduce":
+            mean, routes[terms[0][1]] = hops[-1], hops[:-1]
+            scale = self.mesh.degree(mean.axes) / self.program.replicas
+        as_it_is = len(terms) == 1 and scale == 1 and not any(routes.values())  # its store casts it and copies it
         by_layout: dict[Layout, list[Slot]] = {}
-        scale = 1 / self.program.replicas
-        for value in [value for value in self.terms if value.stored is parameter]:
-            for layout, slot in self.terms.pop(value).items():
-                converted = slot_for(parameter, layout, " gradient")
-                converted.view_of = slot if (value, scale, may_alias) == (parameter, 1, False) else None
-                self.tasks.append(Convert([slot], [converted], parameter, scale, may_alias))
-                by_layout.setdefault(layout, []).append(converted)
+        for value, layout, slot in terms:
+            form, copies = (value, False) if as_it_is else (parameter, may_alias)
+            converted = slot_for(
+                form, layout, " gradient", slot if (value, scale, copies) == (form, 1, False) else None
+            )
+            self.tasks.append(Convert([slot], [converted], form, scale, copies))
+            by_layout.setdefault(layout, []).append(converted)
+        arrived: list[Slot] = []
+
+        def deliver(slot: Slot) -> None:
+            arrived.append(slot)
+            if len(arrived) == len(by_layout):
+                stores.add(parameter, self.add(arrived), mean)
+
         for layout, slots in by_layout.items():
-            hops = route(layout, self.stored(parameter), self.mesh)
-            deliver = arrived.setdefault(parameter, []).append
-            buckets.add(Parcel(parameter, self.add(slots), hops, deliver, deferrable=len(by_layout) == 1))
+            buckets.add(Parcel(parameter, self.add(slots), routes[layout], deliver))
 
 
 def saves(step: Placed, operand: int) -> bool:

@@ -1,7 +1,7 @@
-"""A program: the tasks that every rank runs, in one order, on its local tensors."""
+"""A program: a list of phases, each of tasks that every rank runs in one order on its local tensors."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,7 @@ class Slot:
     size_bytes: int  # on the rank that holds most
     view_of: "Slot | None" = None
     on_host: bool = False
+    resident: bool = False  # the model owns its memory, which no call frees
 
     @property
     def base(self) -> "Slot":
@@ -105,11 +106,8 @@ class Pack(Transfer):
     """Reads a tensor for each move, and writes one flat buffer."""
 
 
-@dataclass(eq=False)
 class Collective(Transfer):
-    """Reads a flat buffer and writes another. It runs beside the compute until a task reads that."""
-
-    deferrable: bool = False  # a final all-reduce of parameter gradients, which `no_sync` skips
+    """Reads a flat buffer and writes another. It runs beside the compute until a task reads that, in any phase."""
 
     @property
     def size_bytes(self) -> float:
@@ -121,6 +119,10 @@ class Collective(Transfer):
         return f"{self.kind} {self.moves[0].value.name}{more}"
 
 
+class Mean(Collective):
+    """Averages a bucket of the model's gradients in place. `no_sync` skips it."""
+
+
 class Unpack(Transfer):
     """Reads the flat buffer unless the hop is local, then the sources where a rank keeps a piece of its own."""
 
@@ -130,6 +132,13 @@ class Update(Task):
     """Reads buffers, then new values for the leading ones. The rest are counters, which go up by one."""
 
     counters: int
+
+
+@dataclass(eq=False)
+class Store(Task):
+    """Reads a finished gradient of each parameter, in any precision, and writes or adds them to the model's bucket."""
+
+    parameters: list[Value]
 
 
 @dataclass(eq=False)
@@ -146,7 +155,19 @@ class Fence(Task):
     """The compute waits here for the copies that wrote what it reads. Nothing is fused or reordered across it."""
 
 
-BOUNDARIES = (Collective, Update, Offload, Prefetch, Fence)  # a region is a run of any other tasks
+BOUNDARIES = (Collective, Update, Store, Offload, Prefetch, Fence)  # a region is a run of any other tasks
+
+
+class Phase(NamedTuple):
+    """Tasks that run with none of the caller's Python between them. What one leaves, a later one may read."""
+
+    name: str
+    tasks: list[Task]
+    takes: dict[Any, Slot]  # from the caller, when it starts
+    gives: dict[Any, Slot]  # to the caller, when it ends
+
+
+FORWARD, BACKWARD = range(2)  # their places among a program's phases
 
 
 @dataclass(eq=False)
@@ -156,12 +177,7 @@ class Program:
     mesh: Mesh
     replicas: int
     storage: dict[str, Storage]
-    given: dict[Value, Slot] = field(default_factory=dict)  # inputs, parameters, buffers and constants
-    forward: list[Task] = field(default_factory=list)
-    outputs: list[Slot] = field(default_factory=list)
-    output_gradients: dict[int, Slot] = field(default_factory=dict)
-    backward: list[Task] = field(default_factory=list)
-    gradients: dict[Value, Slot] = field(default_factory=dict)  # of inputs and parameters
+    phases: list[Phase] = field(default_factory=lambda: [Phase(name, [], {}, {}) for name in ("forward", "backward")])
     stays_home: bool = False  # every rank computes its own replica and nothing else
     is_data_parallel: bool = False  # and it stores every parameter whole
     # As predicted, for the runtime to check against.
@@ -169,8 +185,46 @@ class Program:
     fixed_bytes: int = 0  # the part that lies outside the CUDA graphs' memory
 
     @property
+    def given(self) -> dict[Value, Slot]:
+        """Inputs, parameters, buffers and constants."""
+        return self.phases[FORWARD].takes
+
+    @property
+    def outputs(self) -> list[Slot]:
+        return list(self.phases[FORWARD].gives.values())
+
+    @property
+    def output_gradients(self) -> dict[int, Slot]:
+        return self.phases[BACKWARD].takes
+
+    @property
+    def gradients(self) -> dict[Value, Slot]:
+        """An input's gradient, or the bucket that holds a parameter's."""
+        return self.phases[BACKWARD].gives
+
+    @property
+    def forward(self) -> list[Task]:
+        return self.phases[FORWARD].tasks
+
+    @forward.setter
+    def forward(self, tasks: list[Task]) -> None:
+        self._set_tasks(FORWARD, tasks)
+
+    @property
+    def backward(self) -> list[Task]:
+        return self.phases[BACKWARD].tasks
+
+    @backward.setter
+    def backward(self, tasks: list[Task]) -> None:
+        self._set_tasks(BACKWARD, tasks)
+
+    def _set_tasks(self, index: int, tasks: list[Task]) -> None:
+        """In a new list, since a pass works on a shallow copy of the program."""
+        self.phases = [phase._replace(tasks=tasks) if i == index else phase for i, phase in enumerate(self.phases)]
+
+    @property
     def tasks(self) -> list[Task]:
-        return self.forward + self.backward
+        return [task for phase in self.phases for task in phase.tasks]
 
     @property
     def communicates(self) -> bool:

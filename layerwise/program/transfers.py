@@ -19,12 +19,12 @@ def bundle_key(move: Move) -> Hashable:
     return move.hop.kind, move.hop.axes, move.value.dtype
 
 
-def start(tasks: list[Task], moves: list[Move], sources: list[Slot], deferrable: bool = False) -> Unpack:
+def start(tasks: list[Task], moves: list[Move], sources: list[Slot]) -> Unpack:
     """Appends the sending half of one collective. Returns the other half, for the caller to place."""
     kind, name = moves[0].hop.kind, moves[0].value.name
     if kind == "local":
         return Unpack(sources, [slot_for(value, hop.target, " moved") for value, hop in moves], moves)
-    collective = Collective([], [], moves, deferrable)
+    collective = Collective([], [], moves)
     size = int(collective.size_bytes)
     piece = sum(slot_for(value, hop.source if kind == "all_gather" else hop.target).size_bytes for value, hop in moves)
     sent = Slot(f"{name} sent", min(piece, size) if kind == "all_gather" else size)
@@ -52,7 +52,6 @@ class Parcel:
     slot: Slot
     hops: Sequence[Hop]
     deliver: Callable[[Slot], None]
-    deferrable: bool = False
 
 
 class Buckets:
@@ -69,8 +68,7 @@ class Buckets:
             parcel.deliver(parcel.slot)
             return
         hop = parcel.hops[0]
-        last_reduce = hop.kind == "all_reduce" and len(parcel.hops) == 1
-        key = bundle_key(Move(parcel.value, hop)), last_reduce, last_reduce and parcel.deferrable
+        key = bundle_key(Move(parcel.value, hop)), hop.kind == "all_reduce" and len(parcel.hops) == 1
         bucket = self.open.setdefault(key, [])
         bucket.append(parcel)
         if hop.kind == "local" or sum(p.slot.size_bytes for p in bucket) >= self.limit_bytes:
@@ -89,7 +87,7 @@ class Buckets:
         parcels = self.open.pop(key)
         moves = [Move(p.value, p.hops[0]) for p in parcels]
         final = moves[0].hop.kind == "all_reduce" and len(parcels[0].hops) == 1
-        unpack = start(self.tasks, moves, [p.slot for p in parcels], final and parcels[0].deferrable)
+        unpack = start(self.tasks, moves, [p.slot for p in parcels])
         if unpack.kind == "local":
             self._receive(unpack, parcels)
             return

@@ -16,6 +16,7 @@ from same_as_ddp import assert_same_gradients, batch, ddp_backward, loss_of, sma
 
 from layerwise.runtime.cuda.graphs import Graphed
 from layerwise.runtime.execute.pinned import host_slab
+from layerwise.runtime.module.activations import Replayed
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -91,7 +92,7 @@ def one_rank_acts_alone(act):
 
     with (
         mock.patch.object(Graphed, "_capture_once", capture),
-        mock.patch.object(Graphed, "forward", autospec=True, side_effect=Graphed.forward) as replays,
+        mock.patch.object(Replayed, "forward", autospec=True, side_effect=Replayed.forward) as replays,
     ):
         for step in range(3):
             if step == 1 and act == "hold":
@@ -107,8 +108,8 @@ def one_rank_acts_alone(act):
 @pytest.mark.parametrize("act", ["retry", "release_graphs", "retune", "hold"])
 def test_what_one_rank_does_to_its_graphs_all_do(ranks, act):
     ((captures, replays),) = set(ranks(2, cuda=True).run(one_rank_acts_alone, act))
-    assert replays == (2 if act == "hold" else 3)
-    assert act == "hold" or captures >= 2
+    assert replays == 3  # of the four forwards under "hold", the first that needs a further slot does without
+    assert captures >= 2
 
 
 def test_a_slab_is_pinned_outside_torchs_allocator():

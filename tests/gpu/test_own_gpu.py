@@ -46,7 +46,7 @@ def fused_draws_repeat(strategy):
                 if trains:
                     loss_of(outputs[-1]).backward()
             assert_close(*outputs, f"step {step}")
-        assert any(runner.executor.fused and runner.graphed for runner in model.programs())
+        assert any(runner.executor.fused and runner.recording.captured for runner in model.programs())
 
 
 @pytest.mark.parametrize("strategy", ["data", "model"])

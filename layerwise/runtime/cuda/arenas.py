@@ -15,7 +15,7 @@ from torch import Tensor
 from layerwise import _torch
 from layerwise.runtime.cuda.placement import Block, BlockGroup, place
 from layerwise.runtime.cuda.streams import MAIN, Action, Follow, Free, Run, Wait, own_buffers
-from layerwise.runtime.cuda.tape import Buffer, Kernel, View, play
+from layerwise.runtime.cuda.tape import Buffer, Kernel, play
 from layerwise.runtime.ranks import lanes
 
 ROUNDING_BYTES = 512  # the allocator's
@@ -67,9 +67,10 @@ class Arena:
 
 
 class Launcher:
-    def __init__(self, device: torch.device, scripts: list[list[Action]], lent: list[View], placed: bool) -> None:
-        """Buffers in `lent` end up as allocations of their own. Unless `placed`, the allocator places everything."""
-        self.device, self.lent = device, set(own_buffers(lent))
+    def __init__(self, device: torch.device, scripts: list[list[Action]], placed: bool) -> None:
+        """Unless `placed`, the allocator places everything."""
+        self.device = device
+        self._freed: dict[Buffer, int] = {}  # with their addresses
         self.storages: dict[Buffer, torch.UntypedStorage] = {}
         self.arenas: dict[str, Arena] = {}
         self.offsets: dict[Buffer | Kernel, tuple[str, int]] = {}  # of a buffer, or of a library call's hole
@@ -86,15 +87,13 @@ class Launcher:
         groups: dict[str, list[tuple[dict[Buffer | Kernel, int], BlockGroup]]] = {}
 
         def add(owner: str, moment: int, members: dict[Buffer | Kernel, int]) -> None:
-            blocks, unit = [], ROUNDING_BYTES if self.lent.isdisjoint(members) else PAGE_BYTES
+            blocks = []
             for member, offset in members.items():
                 if isinstance(member, Kernel):
                     blocks.append(Block(0, hole_bytes(member), moment, moment))
                 else:
-                    blocks.append(
-                        Block(offset, rounded(member.size_bytes, unit), moment, freed.get(member, len(actions)))
-                    )
-            groups.setdefault(owner, []).append((members, BlockGroup(blocks, unit)))
+                    blocks.append(Block(offset, rounded(member.size_bytes), moment, freed.get(member, len(actions))))
+            groups.setdefault(owner, []).append((members, BlockGroup(blocks, ROUNDING_BYTES)))
 
         for moment, action in enumerate(actions):
             if isinstance(action, Run):
@@ -118,10 +117,10 @@ class Launcher:
     def before_kernel(self) -> None:
         """Where tests put delays."""
 
-    def launch(self, script: list[Action], last: bool) -> None:
+    def launch(self, script: list[Action]) -> None:
         """From the main stream, which every other forks from and rejoins."""
         try:
-            self._launch(script, last)
+            self._launch(script)
         except BaseException:  # a capture cannot end with streams astray, and its complaint would hide this error
             for name in self.side_streams:
                 with torch.cuda.stream(self.stream(name)):
@@ -130,7 +129,7 @@ class Launcher:
                     self.stream(MAIN).wait_stream(self.stream(name))
             raise
 
-    def _launch(self, script: list[Action], last: bool) -> None:
+    def _launch(self, script: list[Action]) -> None:
         if not self.arenas:
             self._on_each(self.sizes, self._open)
         awaited = {action.kernel for action in script if isinstance(action, Wait)}
@@ -141,15 +140,14 @@ class Launcher:
             elif isinstance(action, Follow):
                 self.stream(action.stream).wait_stream(self.stream(action.other))
             elif isinstance(action, Free):
-                del self.storages[action.buffer]
+                self._freed[action.buffer] = self.storages.pop(action.buffer).data_ptr()
             else:
                 self._run(action)
                 if action.kernel in awaited:
                     events[action.kernel] = self.stream(action.stream).record_event()
-        if not any(isinstance(action, Run) for action in script):  # torch warns about an empty graph
+        if not any(isinstance(a, Run) and a.kernel.name != "fence" for a in script):  # torch warns of an empty graph
             torch.zeros(1, device=self.device)
-        if last:
-            self._on_each(self.sizes, self._close)
+        self.as_planned &= all(arena.intact for arena in self.arenas.values())
 
     def _on_each(self, names: Iterable[str], work: Callable[[str], None]) -> None:
         """Only a stream that takes part in the capture allocates from the graph's memory."""
@@ -166,17 +164,17 @@ class Launcher:
             _torch.take_matmul_workspace()
         self.arenas[name] = Arena(self.sizes[name], self.device)
 
-    def _close(self, name: str) -> None:
-        arena = self.arenas[name]
-        lent = [
-            b for b in self.lent if self.offsets.get(b, ("",))[0] == name and arena.holds(self.storages[b].data_ptr())
-        ]
-        lent.sort(key=self.offsets.__getitem__)
-        edges = [self.offsets[b][1] + end * rounded(b.size_bytes, PAGE_BYTES) for b in lent for end in (0, 1)]
-        self.as_planned &= all(edge % PAGE_BYTES == 0 for edge in edges)
-        if self.as_planned:
-            self.storages.update(zip(lent, (part.untyped_storage() for part in arena.carve(edges)[1::2]), strict=True))
-        self.as_planned &= arena.intact
+    def borrow(self, buffer: Buffer) -> torch.UntypedStorage:
+        """Where a buffer of the latest script lay, without owning it. Other graphs may have the same memory."""
+        if buffer.storage is not None:
+            return buffer.storage
+        address = self.storages[buffer].data_ptr() if buffer in self.storages else self._freed[buffer]
+        storage: torch.UntypedStorage = _torch.storage_at(address, self.device, buffer.size_bytes)
+        return storage
+
+    def close(self) -> None:
+        self.storages.clear()
+        self.arenas.clear()
 
     def _run(self, action: Run) -> None:
         kernel, made = action.kernel, {view.buffer for view in action.kernel.made if view}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from layerwise.runtime.cuda.critical_path import Activity, Schedule, schedule
-from layerwise.runtime.cuda.tape import Buffer, Kernel, Tape, View, dependencies
+from layerwise.runtime.cuda.tape import Buffer, Kernel, TapedPhase, View, dependencies
 
 MAIN = "urgent 0"  # the stream that is captured
 MEMORY_SLACK = 0.05  # several streams may raise the peak by this share
@@ -28,7 +28,7 @@ class Rates(NamedTuple):
 
 @dataclass
 class ReadyPass:
-    """The forward or the backward, ready to launch."""
+    """A phase, ready to launch."""
 
     kernels: list[Kernel]
     after: list[set[int]]
@@ -53,38 +53,38 @@ def seconds_and_fill(kernel: Kernel, rates: Rates) -> tuple[float, float]:
 class Timetable:
     """A tape's dependencies, from which a schedule for any stream count follows."""
 
-    def __init__(self, tape: Tape, rates: Rates) -> None:
+    def __init__(self, tape: list[TapedPhase], rates: Rates) -> None:
         self.tape, self.crossing_seconds = tape, rates.crossing_seconds
-        self.buffers = own_buffers(
-            [v for k in tape.forward + tape.backward for v in k.views] + tape.outputs + tape.gradients
-        )
+        self.touched = [own_buffers([*(v for k in own.kernels for v in k.views), *own.gives.values()]) for own in tape]
+        self.buffers = list(dict.fromkeys(buffer for own in self.touched for buffer in own))
         self.number = {buffer: index for index, buffer in enumerate(self.buffers)}
         self.jobs = [
             [self._job(kernel, after, rates) for kernel, after in zip(kernels, dependencies(kernels), strict=True)]
-            for kernels in (tape.forward, tape.backward)
+            for kernels, _, _ in tape
         ]
-        self.serial_bytes = max(phase.schedule.peak_bytes for phase in self.phases(1, math.inf))
+        self.serial_bytes = max(phase.schedule.peak_bytes for phase in self._schedule(1, math.inf))
+        self._scheduled: dict[int, list[ReadyPass]] = {}
 
     def _job(self, kernel: Kernel, after: set[int], rates: Rates) -> Activity:
         buffers = [self.number[buffer] for buffer in own_buffers(kernel.views)]
         seconds, fill = seconds_and_fill(kernel, rates)
         return Activity(seconds, fill, after, buffers, kernel.lane, kernel.is_matmul, kernel.name == "fence")
 
-    def phases(self, streams: int, limit_bytes: float | None = None) -> list[ReadyPass]:
-        tape = self.tape
-        limit_bytes = limit_bytes or self.serial_bytes * (1 + MEMORY_SLACK)
-        made = set(own_buffers([view for kernel in tape.forward for view in kernel.views]))
-        saved = made.intersection(
-            own_buffers([view for kernel in tape.backward for view in kernel.views] + tape.gradients)
-        )
-        ends = [(set(), saved.union(own_buffers(tape.outputs))), (saved, set(own_buffers(tape.gradients)))]
-        sizes = [buffer.size_bytes for buffer in self.buffers]
-        phases = []
-        for kernels, jobs, (held, kept) in zip((tape.forward, tape.backward), self.jobs, ends, strict=True):
+    def phases(self, streams: int) -> list[ReadyPass]:
+        if streams not in self._scheduled:
+            self._scheduled[streams] = self._schedule(streams, self.serial_bytes * (1 + MEMORY_SLACK))
+        return self._scheduled[streams]
+
+    def _schedule(self, streams: int, limit_bytes: float) -> list[ReadyPass]:
+        sizes, phases, held = [buffer.size_bytes for buffer in self.buffers], [], set[Buffer]()
+        for index, (phase, jobs) in enumerate(zip(self.tape, self.jobs, strict=True)):
+            saved = held.union(self.touched[index]).intersection(b for own in self.touched[index + 1 :] for b in own)
+            kept = saved.union(own_buffers(list(phase.gives.values())))
             numbers = ({self.number[buffer] for buffer in buffers} for buffers in (held, kept))
             planned = schedule(jobs, streams, sizes, next(numbers), next(numbers), limit_bytes, self.crossing_seconds)
             slack_bytes = 0 if streams == 1 else MEMORY_SLACK * planned.peak_bytes / streams
-            phases.append(ReadyPass(kernels, [job.after for job in jobs], kept, planned, slack_bytes))
+            phases.append(ReadyPass(phase.kernels, [job.after for job in jobs], kept, planned, slack_bytes))
+            held = saved
         return phases
 
 

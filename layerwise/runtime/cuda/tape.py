@@ -105,11 +105,10 @@ class Kernel:
         return [*self.reads, *self.writes, *filter(None, self.made)]
 
 
-class Tape(NamedTuple):
-    forward: list[Kernel]
-    outputs: list[View]
-    backward: list[Kernel]
-    gradients: list[View]
+class TapedPhase(NamedTuple):
+    kernels: list[Kernel]
+    takes: dict[Any, View]
+    gives: dict[Any, View]
 
 
 class NotReplayableError(Exception):
@@ -162,8 +161,20 @@ class TapeRecorder(_torch.TorchDispatchMode, Lanes):
                 finish()
 
         self._note(name, run, (destination, source), {}, [destination])
-        self.kernels[-1].lane = lane
+        self.kernels[-1].lane, self.kernels[-1].allocated_bytes = lane, 0
         return Pending(destination)
+
+    def as_one_kernel(self, name: str, run: Callable[..., None], written: list[Tensor], read: list[Any]) -> None:
+        """It is not run, so its time is left to be estimated."""
+        arguments = _torch.pytree.tree_map_only(Tensor, self.view, (written, read))
+        reads = [view for view in arguments[1] if view is not None]
+        self.kernels.append(Kernel(name, run, (arguments, {}), reads, arguments[0], seconds=1.0, late_seconds=1.0))
+
+    def arrival(self, tensors: Mapping[Any, Tensor]) -> dict[Any, View]:
+        """At a phase's start: these are copied in just before it, so they need memory before all else."""
+        views = {key: self.view(tensor, fresh=True) for key, tensor in tensors.items()}
+        self.kernels.append(Kernel("fence", lambda: None, ((), {}), [], list(views.values())))
+        return views
 
     def fence(self, copies: list[Tensor]) -> list[Tensor]:
         self.kernels.append(Kernel("fence", lambda: None, ((), {}), list(map(self.view, copies)), []))

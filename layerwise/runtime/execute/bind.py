@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from layerwise.graph.local import Function
 from layerwise.program import tasks
 from layerwise.program.reuse import overwriters
 from layerwise.program.tasks import Program, Task
-from layerwise.runtime.execute import layer_autograd
+from layerwise.program.transfers import BUCKET_BYTES
+from layerwise.runtime.execute import gradients, layer_autograd
 from layerwise.runtime.ranks.exchange import Exchange
 from layerwise.runtime.ranks.lanes import Lanes, Links, Pending
 
@@ -27,8 +28,9 @@ class Call:
     """What one forward and its backward share."""
 
     lanes: Lanes
+    destinations: gradients.Destinations = field(default_factory=dict)
     sync: bool = True  # False under `no_sync`
-    carried: dict[Task, Tensor] = field(default_factory=dict)  # gradients from `no_sync`, packed like a bucket
+    storing: Literal["over", "add", "trial"] = "over"  # a trial run leaves the model's gradients alone
     slab: Tensor | None = None
     values: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -60,6 +62,10 @@ class Binder:
         return self._exchanges[id(task.moves)]
 
     def bind(self, task: Task) -> Step:
+        if isinstance(task, tasks.Store):
+            return Step(functools.partial(store, task), task.reads, task.writes, True, imitate_bucket)
+        if isinstance(task, tasks.Mean):
+            return self._mean(task)
         if isinstance(task, tasks.Collective):
             return self._collective(task)
         if isinstance(task, tasks.Offload):
@@ -87,12 +93,35 @@ class Binder:
             )
         if isinstance(task, tasks.Convert):
             return functools.partial(convert, task)
-        if isinstance(task, tasks.Pack):
-            return self.exchange(task).pack
-        if isinstance(task, tasks.Unpack):
-            return self.exchange(task).unpack
+        if isinstance(task, tasks.Transfer):
+            return functools.partial(self._rearrange, task, self.exchange(task))
         assert isinstance(task, tasks.Sum), task
-        return lambda terms: [sum(terms[1:], terms[0])]
+        return add
+
+    def _rearrange(self, task: tasks.Transfer, exchange: Exchange, values: list[Any]) -> Sequence[Any]:
+        """Other ranks may have a gradient that this one lacks, so a collective gets zeros for it."""
+        if task.kind == "local" and all(value is None for value in values):
+            return values
+        for index, (value, hop) in enumerate(task.moves, len(values) - len(task.moves)):
+            if index >= 0 and values[index] is None:
+                shape = hop.source.shape(self.program.mesh, self.rank)
+                values[index] = empty(shape, value.order, value.dtype, self.device).zero_()
+        return (exchange.pack if isinstance(task, tasks.Pack) else exchange.unpack)(values)
+
+    def _mean(self, task: tasks.Mean) -> Step:
+        average = self.links.mean(task)
+
+        def run(call: Call, values: list[Any]) -> list[Pending]:
+            def transport(flat: Tensor, _: Tensor) -> Any:
+                if call.storing == "trial":  # so that the library sets itself up
+                    flat = flat.new_zeros(min(flat.numel(), BUCKET_BYTES // flat.element_size()))
+                return average(flat, flat) if call.sync else None
+
+            runs = call.destinations[task.reads[0]].runs
+            started = [call.lanes.launch("link", transport, flat, flat, "mean") for flat in runs]
+            return [Pending(runs[0], None, lambda: [each.wait() for each in started])]
+
+        return Step(run, task.reads, task.writes, True, imitate_bucket)
 
     def _collective(self, task: tasks.Collective) -> Step:
         exchange = self.exchange(task)
@@ -100,11 +129,6 @@ class Binder:
 
         def run(call: Call, values: list[Tensor]) -> list[Any]:
             (flat,) = values
-            ranks = len(exchange.peers)
-            if task.deferrable and not call.sync:
-                return [flat.mul_(ranks)]  # so that the mean over the group, taken later, is the sum
-            if task in call.carried:
-                flat.add_(call.carried[task], alpha=1 / ranks)
             return [call.lanes.launch("link", communicate, exchange.destination(flat), flat, task.name)]
 
         return Step(
@@ -142,8 +166,30 @@ def overwrite(function: Function, in_place: Callable[..., Tensor], tensors: Sequ
     return [in_place(first, *others)]
 
 
-def convert(task: tasks.Convert, values: list[Tensor]) -> list[Tensor]:
+def add(values: list[Tensor | None]) -> list[Tensor | None]:
+    terms = [term for term in values if term is not None]
+    return [sum(terms[1:], terms[0]) if terms else None]
+
+
+def store(task: tasks.Store, call: Call, values: list[Tensor | None]) -> list[Tensor]:
+    def write(targets: list[Tensor], found: list[Tensor | None]) -> None:
+        if call.storing != "trial":
+            gradients.write(targets, found, adds=call.storing == "add")
+
+    targets = call.destinations[task.writes[0]].targets
+    call.lanes.as_one_kernel("store", write, targets, values)
+    return targets[:1]
+
+
+def imitate_bucket(_: list[Any]) -> list[Tensor]:
+    """No region reads one."""
+    return [torch.empty(0)]
+
+
+def convert(task: tasks.Convert, values: list[Any]) -> list[Any]:
     (tensor,) = values
+    if tensor is None:
+        return values
     value = task.value
     if not layer_autograd.is_dense(tensor, value.order) or (task.copy and task.scale == 1):
         tensor = empty(tuple(tensor.shape), value.order, value.dtype, tensor.device).copy_(tensor)

@@ -1,5 +1,9 @@
-"""Runs a program's steps in order, and frees each tensor after its last reader."""
+"""Runs a program's phases, each step in order, and frees each tensor after its last reader.
 
+A gradient that nothing has given is `None`, and costs nothing until a collective needs its zeros.
+"""
+
+import copy
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,8 +14,9 @@ from layerwise.graph import operators
 from layerwise.graph.factors import Operand
 from layerwise.graph.ir import Graph, Value
 from layerwise.graph.kernels import strides
-from layerwise.program.tasks import Program
+from layerwise.program.tasks import FORWARD, Program
 from layerwise.runtime.execute.bind import Binder, Call, Step, plain_modes
+from layerwise.runtime.execute.gradients import Destinations
 from layerwise.runtime.execute.pinned import host_slab
 from layerwise.runtime.ranks.lanes import Lanes, Links, Pending
 
@@ -22,38 +27,40 @@ class Executor:
         self.binder = Binder(program, links)
         self.constants = {v: t for v, t in fold_constants(program.graph, self.device).items() if v in program.given}
         self.fused = False
-        self.use(
-            [self.binder.bind(task) for task in program.forward], [self.binder.bind(task) for task in program.backward]
-        )
+        self._gives = [list(dict.fromkeys(phase.gives.values())) for phase in program.phases]
+        self._returned = [[(k, s) for k, s in phase.gives.items() if not s.base.resident] for phase in program.phases]
+        self.seeds = frozenset(program.output_gradients)  # the outputs whose gradients its backward takes
+        self.use([[self.binder.bind(task) for task in phase.tasks] for phase in program.phases])
 
-    def use(self, forward: list[Step], backward: list[Step]) -> None:
-        self.forward_steps, self.backward_steps = forward, backward
-        needed = mark_frees(backward, self.program.gradients.values())
-        self.saved = needed - set(self.program.output_gradients.values())
-        mark_frees(forward, [*self.saved, *self.program.outputs])
+    def use(self, steps: list[list[Step]]) -> None:
+        """`steps` by phase."""
+        self.steps = steps = [list(map(copy.copy, own)) for own in steps]
+        self.kept: list[set[Hashable]] = [set()]  # after each phase, what later ones read
+        for phase, own in reversed(list(zip(self.program.phases, steps, strict=True))):
+            self.kept.insert(0, mark_frees(own, [*self.kept[0], *phase.gives.values()]) - set(phase.takes.values()))
+        del self.kept[0]
 
-    def new_call(self, sync: bool = True, lanes: Lanes | None = None) -> Call:
-        call = Call(lanes or Lanes(self.device), sync)
+    def new_call(self, destinations: Destinations, sync: bool = True, lanes: Lanes | None = None) -> Call:
+        call = Call(lanes or Lanes(self.device), destinations, sync)
         if self.binder.slab_bytes:
             call.slab = host_slab(self.binder.slab_bytes, self.device)
         return call
 
-    def forward(self, call: Call, given: Mapping[Value, Tensor]) -> list[Tensor]:
-        call.values = {self.program.given[value]: tensor for value, tensor in {**given, **self.constants}.items()}
-        with plain_modes(self.device):
-            run(self.forward_steps, call)
-            outputs = [ready(call.values[slot]) for slot in self.program.outputs]
-        call.values = {key: value for key, value in call.values.items() if key in self.saved}
-        return outputs
+    def run(self, call: Call, index: int, taken: Mapping[Any, Tensor | None]) -> dict[Any, Any]:
+        """One phase, from what it takes to what it gives, apart from what is in the model's buckets.
 
-    def backward(self, call: Call, output_gradients: Sequence[Tensor]) -> list[Tensor]:
-        """The gradients of `program.gradients`, in its order."""
-        call.values.update(zip(self.program.output_gradients.values(), output_gradients, strict=True))
+        A transfer that it does not give may still be running.
+        """
+        phase, taken = self.program.phases[index], {**taken, **self.constants} if index == FORWARD else taken
+        call.values.update({slot: taken.get(key) for key, slot in phase.takes.items()})
         with plain_modes(self.device):
-            run(self.backward_steps, call)
-            gradients = [ready(call.values[slot]) for slot in self.program.gradients.values()]
-        call.values = {}
-        return gradients
+            run(self.steps[index], call)
+            given = {slot: ready(call.values[slot]) for slot in self._gives[index]}
+        call.values = {key: value for key, value in call.values.items() if key in self.kept[index]}
+        return {key: given[slot] for key, slot in self._returned[index] if given[slot] is not None}
+
+    def forward(self, call: Call, given: Mapping[Value, Tensor]) -> list[Tensor]:
+        return list(self.run(call, FORWARD, given).values())
 
 
 def ready(value: Any) -> Any:

@@ -53,7 +53,7 @@ def fuse(executor: Executor, given: Mapping[Value, Tensor], memory_bytes: float 
         compiled = compile_regions([item for items in phases for item in items if isinstance(item, Region)], executor)
     for function in compiled.values():
         function.memory_bytes = memory_bytes
-    executor.use(*([x if isinstance(x, Step) else region_step(x, compiled[x]) for x in items] for items in phases))
+    executor.use([[x if isinstance(x, Step) else region_step(x, compiled[x]) for x in items] for items in phases])
     executor.fused = True
 
 

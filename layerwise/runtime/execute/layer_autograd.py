@@ -78,7 +78,6 @@ def is_dense(tensor: Tensor, order: Sequence[int]) -> bool:
 @dataclass(eq=False)
 class Context:
     operands: list[GradientEdge]
-    shapes: list[tuple[torch.Size, torch.dtype]]
     results: dict[int, GradientEdge]
     saved: list[Saved]
 
@@ -100,27 +99,22 @@ def forward(function: Function, needs: Autograd, operands: Sequence[Tensor]) -> 
         with saved_tensors_hooks(pack, lambda item: item.tensor):
             results = function(tensors)
         edges = {index: get_gradient_edge(results[index]) for index in needs.outputs if results[index].requires_grad}
-        context = Context(starts, [(t.shape, t.dtype) for t in entered], edges, saved[:])
+        context = Context(starts, edges, saved[:])
     candidates = [*(operands[i] for i in needs.saved_operands), *(results[i] for i in needs.saved_results)]
     while saved:  # autograd keeps `pack`, and through it this list
         saved.pop().refer(candidates)
     return [*(result.detach() for result in results), context]
 
 
-def backward(seeds: Sequence[int], values: Sequence[Any]) -> list[Tensor]:
+def backward(seeds: Sequence[int], values: Sequence[Any]) -> list[Any]:
+    """None for an operand that no gradient reaches."""
     context, *tensors = values
+    pairs = zip(seeds, tensors[-len(seeds) :], strict=True)
+    given = [(context.results[i], g) for i, g in pairs if i in context.results and g is not None]
+    if not given:
+        return [None] * len(context.operands)
     for item in context.saved:
         item.fill(tensors)
-    given = [
-        (context.results[i], g) for i, g in zip(seeds, tensors[-len(seeds) :], strict=True) if i in context.results
-    ]
-    found: Sequence[Tensor | None] = [None] * len(context.operands)
-    if given:
-        edges, gradients = zip(*given, strict=True)
-        with torch.autograd.set_multithreading_enabled(False):  # handing over to the device's thread only costs time
-            found = torch.autograd.grad(edges, context.operands, list(map(unambiguous, gradients)), allow_unused=True)
-    like = tensors[-1]
-    return [
-        like.new_zeros(shape, dtype=dtype) if g is None else g
-        for g, (shape, dtype) in zip(found, context.shapes, strict=True)
-    ]
+    edges, gradients = zip(*given, strict=True)
+    with torch.autograd.set_multithreading_enabled(False):  # handing over to the device's thread only costs time
+        return list(torch.autograd.grad(edges, context.operands, list(map(unambiguous, gradients)), allow_unused=True))

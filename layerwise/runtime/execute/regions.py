@@ -105,6 +105,7 @@ class RegionMaker:
         self.region = Region()
         self.values: dict[Hashable, Any] = {}
         self.exposed: set[Hashable] = set()
+        self.absent: list[Hashable] = []  # the gradients that nothing gives, of those that this phase must expose
         self.traces: dict[Hashable, Trace] = {}
 
     def outside(self, key: Hashable, tensor: Tensor | None) -> None:
@@ -113,6 +114,7 @@ class RegionMaker:
 
     def phase(self, tasks: Sequence[Task], steps: Sequence[Step], results: Iterable[Hashable]) -> list[Step | Region]:
         items: list[Step | Region] = []
+        self.absent = []
         cuts = block_cuts(self.program, tasks)
         wanted = dict.fromkeys([*results, *(key for step in steps if step.boundary for key in step.reads)])
         self._expose(key for key in wanted if key in self.values)
@@ -130,13 +132,17 @@ class RegionMaker:
                 self._expose(key for key in step.writes if key in wanted)
         items.append(self.region)
         self.region = Region()
-        return items
+        nothing = [None] * len(self.absent)
+        return [Step(lambda *_: nothing, [], self.absent), *items]
 
     def _expose(self, keys: Iterable[Hashable]) -> None:
         for key in keys:
             if key not in self.exposed:
                 self.exposed.add(key)
-                self.region.outputs[key] = self.region.need(self.values[key])
+                if self.values[key] is None:
+                    self.absent.append(key)
+                else:
+                    self.region.outputs[key] = self.region.need(self.values[key])
 
     def _follow(self, task: Task, step: Step) -> None:
         given = [self.values[key] for key in step.reads]
@@ -163,13 +169,14 @@ def output_like(executor: Executor, index: int) -> Tensor:
     return empty(value.shape, value.order, value.dtype, executor.device)
 
 
-def trace(executor: Executor, given: Mapping[Value, Tensor]) -> tuple[list[Step | Region], list[Step | Region]]:
-    """The executor's forward and backward, with a region in place of each run of local steps."""
-    program, maker = executor.program, RegionMaker(executor)
+def trace(executor: Executor, given: Mapping[Value, Tensor]) -> list[list[Step | Region]]:
+    """The executor's phases, with a region in place of each run of local steps."""
+    program, maker, found = executor.program, RegionMaker(executor), []
     with plain_modes(executor.device), _torch.fake_mode():
         for value, real in {**given, **executor.constants}.items():
             maker.outside(program.given[value], Form(real).new())
-        forward = maker.phase(program.forward, executor.forward_steps, program.outputs)
         for index, slot in program.output_gradients.items():
-            maker.outside(slot, output_like(executor, index))
-        return forward, maker.phase(program.backward, executor.backward_steps, program.gradients.values())
+            maker.outside(slot, output_like(executor, index) if index in executor.seeds else None)
+        for phase, steps in zip(program.phases, executor.steps, strict=True):
+            found.append(maker.phase(phase.tasks, steps, phase.gives.values()))
+    return found

@@ -11,7 +11,8 @@ Averaging a `.grad` does no harm to the part of it that is a mean already.
 import functools
 import operator
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,17 +20,27 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from layerwise import _torch
-from layerwise.graph.ir import Value
 from layerwise.mesh import Axes
-from layerwise.program.tasks import Collective, Program, Task
 from layerwise.program.transfers import BUCKET_BYTES
-from layerwise.runtime.execute.executor import Executor
 from layerwise.runtime.module.own.withheld import release, withhold
 from layerwise.runtime.ranks.groups import Ranks
 from layerwise.runtime.split.tensor import GradientSplitter, SplitTensor, local, shard_of, whole, wrap_like
 
 SPARSE, DENSE = 1, 2  # a gradient that is dense on any rank becomes so on all
 GRAD = operator.attrgetter("grad")
+
+
+@dataclass
+class BackwardPass:
+    """What has happened so far in the backward whose end is awaited."""
+
+    number: int | None = None
+    syncs: bool = False
+    keeps_whole: bool = False  # split parameters' gradients are whole, and the rank's own
+    nested: bool = False  # a term of a rank's own came from a backward inside it
+    unreduced: list[tuple[Tensor, Axes]] = field(default_factory=list)
+    # By parameter: the reduced gradient that autograd was given, then those of further calls, held back.
+    reduced: dict[int, list[Tensor]] = field(default_factory=dict)
 
 
 class Gradients:
@@ -44,16 +55,8 @@ class Gradients:
         self.suits_ddp: bool | None = None
         self._armed = False  # from a forward outside `no_sync` to the end of its backward, as DDP's hooks are
         self._watched: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._buckets: weakref.WeakKeyDictionary[Program, list[Collective]] = weakref.WeakKeyDictionary()
         self._withheld: list[Tensor] = []  # parameters
-        self._forget_pass()
-
-    def _forget_pass(self) -> None:
-        self._pass: int | None = None  # the backward pass whose end is awaited
-        self._syncs = self._keeps_whole = self._nested = False
-        self._noted: list[tuple[Program, Mapping[Value, Tensor]]] = []
-        # By parameter: the reduced gradient that autograd was given, then those of further calls, held back.
-        self._reduced: dict[int, list[Tensor]] = {}
+        self._pass = BackwardPass()
 
     def watch(self, parameters: Iterable[Tensor]) -> None:
         for parameter in parameters if self.ranks.world.size > 1 else ():
@@ -69,62 +72,49 @@ class Gradients:
         """At a forward that will have a backward."""
         self._armed |= sync
         if not _torch.in_backward():
-            self._forget_pass()  # which an error may have cut short
+            self._pass = BackwardPass()  # which an error may have cut short
 
     def enter(self, sync: bool) -> None:
         """Somewhere in a backward that accumulates."""
-        self._syncs |= sync or self._armed
-        if self._pass is None:
-            self._pass = _torch.backward_id()
+        self._pass.syncs |= sync or self._armed
+        if self._pass.number is None:
+            self._pass.number = _torch.backward_id()
             _torch.after_backward(self._finish)
             self._release()
 
     def enter_program(self, sync: bool) -> None:
         """Collective. A program gives split gradients, which cannot be added to whole ones of a rank's own."""
         self.enter(sync)
-        if self.splits and self.irregular and not self._keeps_whole:
+        if self.splits and self.irregular and not self._pass.keeps_whole:
             self._average_own()
 
     def enter_own(self, sync: bool) -> None:
         """Collective. Until this backward's gradients are averaged, they are whole and the rank's own."""
         self.enter(sync)
         self.irregular = True
-        if self.splits and not self._keeps_whole:
-            self._keeps_whole = True
+        if self.splits and not self._pass.keeps_whole:
+            self._pass.keeps_whole = True
             self._average_partial()
             for parameter in self.module.parameters():
                 if type(parameter.grad) is SplitTensor:
                     parameter.grad = whole(parameter.grad)
                     self.own.add(id(parameter))
 
-    def buckets(self, program: Program) -> list[Collective]:
-        if program not in self._buckets:
-            self._buckets[program] = [t for t in program.backward if isinstance(t, Collective) and t.deferrable]
-        return self._buckets[program]
+    def can_be_set(self, parameters: Sequence[Tensor]) -> bool:
+        """Whether autograd would do nothing with their gradients but add them to `.grad`, on any rank."""
+        own_hooks = int(self.splits or self.ranks.world.size > 1)
+        return not (self.hooked or self._pass.keeps_whole) and _torch.accumulate_plainly(parameters, own_hooks)
 
-    def note(self, program: Program, parameters: Mapping[Value, Tensor]) -> None:
-        """For a program's backward that left its buckets unreduced. They reach `.grad` only when the pass ends."""
-        self._noted.append((program, parameters))
+    def note(self, unreduced: Iterable[tuple[Tensor, Axes]]) -> None:
+        """For a program's backward that skipped its means. Some gradients reach `.grad` only when the pass ends."""
+        self._pass.unreduced += unreduced
 
-    def templates(self, executor: Executor) -> dict[Task, Tensor]:
-        """Tensors with the buckets' shapes."""
-        sizes = {
-            b: sum(item.padded for item in executor.binder.exchange(b).items) for b in self.buckets(executor.program)
-        }
-        return {b: torch.zeros((), dtype=b.dtype, device=executor.device).expand(size) for b, size in sizes.items()}
-
-    def carry(self, executor: Executor, parameters: Mapping[Value, Tensor]) -> dict[Task, Tensor]:
-        """Takes the partial gradients that can travel in the program's buckets."""
-        carried: dict[Task, Tensor] = {}
-        for bucket in self.buckets(executor.program) if self.partial and _torch.backward_accumulates() else ():
-            owners = [parameters.get(move.value) for move in bucket.moves]
-            fits = all(self.partial.get(id(owner), (None, ()))[1] == bucket.axes for owner in owners)
-            gradients = [owner.grad for owner in owners if fits and owner is not None and owner.grad is not None]
-            if len(gradients) == len(owners):
-                (carried[bucket],) = executor.binder.exchange(bucket).pack(list(map(local, gradients)))
-                for owner in owners:
-                    self.partial.pop(id(owner))[0].grad = None
-        return carried
+    def settles(self, parameter: Tensor, axes: Axes) -> bool:
+        """Whether the parameter has a partial gradient that a mean along `axes` completes. It then counts as done."""
+        done = id(parameter) in self.partial and set(self.partial[id(parameter)][1]) <= set(axes)
+        if done:
+            del self.partial[id(parameter)]
+        return done
 
     def hand_over(self, parameters: Iterable[Tensor | None], gradients: Iterable[Tensor | None]) -> list[Tensor | None]:
         """What a program returns to autograd, so that `Arrival` can tell if anything else is added to it."""
@@ -133,16 +123,16 @@ class Gradients:
         returned: list[Tensor | None] = []
         for parameter, gradient in zip(parameters, gradients, strict=True):
             if gradient is not None and id(parameter) in self._watched:
-                self._reduced.setdefault(id(parameter), []).append(gradient)
-                gradient = gradient if len(self._reduced[id(parameter)]) == 1 else None
+                self._pass.reduced.setdefault(id(parameter), []).append(gradient)
+                gradient = gradient if len(self._pass.reduced[id(parameter)]) == 1 else None
             returned.append(gradient)
         return returned
 
     def arrive(self, key: int, gradient: Tensor) -> Tensor | None:
         """A plain parameter's gradient in this backward is complete."""
-        first, *held_back = self._reduced.pop(key, [None])
+        first, *held_back = self._pass.reduced.pop(key, [None])
         if gradient is not first and not _torch.is_returned(_torch.current_node()):
-            self._nested |= self._pass not in (None, _torch.backward_id())
+            self._pass.nested |= self._pass.number not in (None, _torch.backward_id())
             self.own.add(key)
             self.enter(False)
         return sum((other for other in held_back if other is not None), gradient) if held_back else None
@@ -151,32 +141,27 @@ class Gradients:
         """Whether the gradient that a split parameter gets now is to stay whole."""
         if self.hooked:
             self.enter_own(False)
-        if self._keeps_whole:
+        if self._pass.keeps_whole:
             self.own.add(id(_torch.current_node().variable))
         elif self._withheld:
             self.enter(False)
-        return self._keeps_whole
+        return self._pass.keeps_whole
 
     def _finish(self) -> None:
-        noted, syncs, nested, kept_whole = self._noted, self._syncs, self._nested, self._keeps_whole
-        self._forget_pass()
-        for program, parameters in noted:
-            for bucket in self.buckets(program):
-                for parameter in (parameters[move.value] for move in bucket.moves if move.value in parameters):
-                    before = self.partial.get(id(parameter), (None, ()))[1]
-                    self.partial[id(parameter)] = parameter, tuple(sorted({*before, *bucket.axes}))
-        if syncs:
+        ended, self._pass = self._pass, BackwardPass()
+        for parameter, axes in ended.unreduced:
+            if axes:
+                before = self.partial.get(id(parameter), (None, ()))[1]
+                self.partial[id(parameter)] = parameter, tuple(sorted({*before, *axes}))
+        if ended.syncs:
             self._armed, self._withheld = False, []
             if self.irregular or self.own:
-                self._average_own(nested)
+                self._average_own(ended.nested)
             self._average_partial()
         elif self.mixes:
-            self._withheld = [
-                *{id(p): p for p in (*self._withheld, *(p for _, ps in noted for p in ps.values()))}.values()
-            ]
+            self._withheld = [*{id(p): p for p in (*self._withheld, *(p for p, _ in ended.unreduced))}.values()]
             withhold(map(GRAD, self._withheld))
-        if kept_whole and not syncs:
-            self.irregular = True
+        self.irregular |= ended.keeps_whole and not ended.syncs
 
     def _release(self) -> None:
         release(map(GRAD, self._withheld))

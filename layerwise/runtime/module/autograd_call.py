@@ -1,8 +1,9 @@
 """One call of a program, as a differentiable function of the call's tensors and the parameters."""
 
+import contextlib
 import itertools
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,21 +13,23 @@ from layerwise import _torch
 from layerwise.errors import LayerwiseError
 from layerwise.graph.ir import Value
 from layerwise.graph.operators import tensors_in
-from layerwise.runtime.execute.bind import Call
 from layerwise.runtime.module import replay
 from layerwise.runtime.module.accumulation import has_hooks
-from layerwise.runtime.module.own.draws import from_state, generator_of
+from layerwise.runtime.module.activations import Activations, Stepped
+from layerwise.runtime.module.delivery import Delivery
+from layerwise.runtime.module.own.draws import from_state, generator_of, own_random_numbers
 from layerwise.runtime.module.runner import Runner
-from layerwise.runtime.split.tensor import whole, wrap_like
+from layerwise.runtime.split.tensor import whole
 
-Seeds = Sequence[Tensor | None]
+Seeds = Mapping[int, Tensor]  # the outputs' gradients, of those that got one
 
 
 class ProgramCall:
-    def __init__(self, runner: Runner, users: dict[Value, Tensor], given: dict[Value, Tensor], fused: bool) -> None:
-        self.runner, self.users, self.given = runner, users, given
-        self.executor = runner.executor if fused or not runner.executor.fused else runner.unfused
-        self.state: Any = None
+    def __init__(
+        self, runner: Runner, users: dict[Value, Tensor], given: dict[Value, Tensor], first: Activations, fused: bool
+    ) -> None:
+        self.runner, self.users, self.given, self.fused = runner, users, given, fused
+        self.state: Activations | None = first
 
     def run(self, sync: bool, reduces: bool) -> list[Tensor]:
         """Without `reduces` the program leaves the gradients as under `no_sync`, even if its backward is to `sync`."""
@@ -34,35 +37,45 @@ class ProgramCall:
         runner.calls += 1
         if not runner.program.output_gradients or not torch.is_grad_enabled():
             with torch.no_grad():
-                return runner.forward(self.executor, self.given, reduces)[0]
+                return self._run_forward(self.given)
         runner.job.gradients.expect(sync)
         self.hooked = runner.job.gradients.hooked
         return tensors_in(Differentiable.apply(self, *map(self.users.__getitem__, runner.trained)))
 
+    def _run_forward(self, given: Mapping[Value, Tensor]) -> list[Tensor]:
+        assert self.state is not None
+        ranks, reseeds = self.runner.job.ranks, self.runner.random and not self.runner.program.stays_home
+        with own_random_numbers(ranks.rank, ranks.device) if reseeds else contextlib.nullcontext():
+            return self.state.forward(given)
+
     def forward(self) -> list[Tensor]:
-        runner, users = self.runner, self.users
-        random_state = generator_of(self.executor.device).get_state() if runner.random else None
-        self.origin = replay.CallStart(self.given, runner.kept, random_state)
-        inputs = map(users.__getitem__, runner.program.graph.inputs)
-        self.origin.watch([*runner.constant, *itertools.filterfalse(Tensor.is_inference, inputs)])
+        runner, users, inputs = self.runner, self.users, self.runner.program.graph.inputs
+        assert self.state is not None
+        random_state = generator_of(runner.job.ranks.device).get_state() if runner.random else None
+        # Should another output get a gradient after all, the forward runs again, from inputs that may have changed.
+        is_narrow = len(runner.executor.seeds) < len(runner.reach)
+        unchecked = [value for value in inputs if value not in runner.checked] if is_narrow else []
+        self.origin = replay.CallStart(self.given, [*runner.kept, *unchecked], random_state)
+        watched = (users[value] for value in inputs if value not in unchecked)
+        self.origin.watch([*runner.constant, *itertools.filterfalse(Tensor.is_inference, watched)])
         self.saved = list(itertools.filterfalse(Tensor.is_inference, map(users.__getitem__, runner.checked)))
         self.versions = _torch.versions(self.saved)
-        outputs, self.state = runner.forward(self.executor, self.given, self.reduces)
+        outputs = self._run_forward(self.given)
         self.terms = self.origin.second_terms(runner.program.source.second_updates)
         return outputs
 
-    def backward(self, nodes: Sequence[Any], gradients: Seeds) -> list[Tensor | None]:
+    def backward(self, nodes: Sequence[Any], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         """`nodes` take the gradients that this returns."""
         runner, program = self.runner, self.runner.program
         if _torch.versions(self.saved) != self.versions:
             raise replay.changed_in_place()
-        seeds = [gradients[index] for index in program.output_gradients]
+        seeds = {index: seed for index in program.output_gradients if (seed := gradients[index]) is not None}
         replay.update_again(program.source, self.given, self.terms)
         if program.replicas > 1 and not _torch.backward_accumulates():
             pairs = zip(runner.trained, nodes, strict=True)
             if returned := [value for value, node in pairs if value.kind == "parameter" and _torch.is_returned(node)]:
                 return self._own_gradients(returned, seeds)
-        if program.replicas > 1 and not self.hooked and has_hooks(list(runner.parameters.values())):
+        if program.replicas > 1 and not self.hooked and has_hooks(runner.members.parameters):
             runner.job.gradients.enter_own(self.sync)
             return self._own_gradients(list(runner.parameters), seeds)
         return self._mean_gradients(seeds, accumulates=_torch.backward_accumulates() or self._any_accumulates(nodes))
@@ -71,37 +84,55 @@ class ProgramCall:
         pairs = zip(self.runner.trained, nodes, strict=True)
         return any(value.kind == "parameter" and _torch.will_run(node) for value, node in pairs)
 
-    def _take_state(self, reduces: bool) -> Any:
-        """The activations of the first run, or else of another."""
+    def _run_backward(self, seeds: Seeds, read: frozenset[int], reduces: bool, adds: bool) -> dict[Value, Tensor]:
+        """From the activations of the first run, or else of another. `read` are the outputs with a seed on any rank."""
+        runner, means = self.runner, reduces or not self.runner.means
+        if self.state is None or not self.state.serves(read, means):
+            self.state = None  # and with it the lease of the graphs' memory
+            given = self.origin.again(runner.program.source)
+            executor = runner.specialised(read | runner.executor.seeds, given) if self.fused else runner.unfused
+            runner.job.make_room(runner.program.peak_bytes)
+            self.state = Stepped(runner, executor)
+            with from_state(executor.device, self.origin.random_state):
+                self._run_forward(given)
         state, self.state = self.state, None
-        if isinstance(state, Call):
-            state.sync = reduces
-        elif state is None or reduces != self.reduces:
-            del state  # and with it the lease of the graphs' memory
-            with from_state(self.executor.device, self.origin.random_state):
-                given = self.origin.again(self.runner.program.source)
-                state = self.runner.forward(self.executor, given, reduces, graphs=False)[1]
-        return state
+        return state.backward(seeds, means, adds)
+
+    def _agree(self, seeds: Seeds, adds: bool) -> tuple[frozenset[int], bool]:
+        """Collective. The outputs that got a gradient on any rank, and whether any rank adds to gradients."""
+        world, read = self.runner.job.ranks.world, frozenset(seeds)
+        digests, adds_on = zip(*world.agree("a backward pass", (hash(read) >> 1, adds)), strict=True)
+        if len(set(digests)) > 1:
+            read = read.union(*world.exchange("a backward pass", read))
+        if read:
+            self.runner.note_seeds(read)
+        return read, any(adds_on)
 
     def _mean_gradients(self, seeds: Seeds, accumulates: bool) -> list[Tensor | None]:
-        runner, job = self.runner, self.runner.job
-        reached = runner.reached([seed is not None for seed in seeds])
-        all_reached = len(reached) == len(runner.trained)
-        parameters = runner.parameters if all_reached else {v: p for v, p in runner.parameters.items() if v in reached}
-        if accumulates and job.ranks.world.size > 1:
-            job.gradients.enter_program(self.sync)
-        state = self._take_state(self.reduces)
-        carries = accumulates and self.reduces and (isinstance(state, Call) or bool(state[0].carry))
-        found = runner.backward(
-            self.executor, state, seeds, job.gradients.carry(self.executor, parameters) if carries else {}
-        )
+        runner, gradients, members = self.runner, self.runner.job.gradients, self.runner.members
+        alone = runner.job.ranks.world.size == 1
+        if accumulates and not alone:
+            gradients.enter_program(self.sync)
+        delivery = Delivery(members, _torch.backward_accumulates() and gradients.can_be_set(members.parameters))
+        carries = self.reduces and bool(gradients.partial) and _torch.backward_accumulates()
+        read, adds = frozenset(seeds), bool(delivery.kept) or carries
+        is_silent = runner.program.is_data_parallel and not self.reduces and runner.reaches_all
+        if (len(runner.reach) > 1 and not is_silent) or (self.state is not None and self.state.is_collective):
+            read, adds = self._agree(seeds, adds)
+        reached = runner.reached(read)
+        if carries:
+            delivery.take_in(
+                lambda member: member.value in reached and gradients.settles(member.parameter, member.axes)
+            )
+        if adds:
+            delivery.clear_the_rest()
+        found = self._run_backward(seeds, read, self.reduces, adds) | delivery.finish(reached)
         if accumulates and not self.reduces:
-            job.gradients.note(runner.program, parameters)
-        means: Iterable[Tensor | None] = found
-        if job.splits or not all_reached:
-            pairs = zip(runner.trained, found, strict=True)
-            means = (wrap_like(parameters[v], g) if v in parameters else g if v in reached else None for v, g in pairs)
-        return job.gradients.hand_over(map(runner.state.get, runner.trained), means) if accumulates else list(means)
+            gradients.note((member.parameter, member.axes) for member in members.all if member.value in reached)
+        if not found:
+            return [None] * len(runner.trained)
+        means = (found.get(value) if value in reached else None for value in runner.trained)
+        return gradients.hand_over(map(runner.state.get, runner.trained), means) if accumulates else list(means)
 
     def _own_gradients(self, wanted: list[Value], seeds: Seeds) -> list[Tensor | None]:
         """Of this replica's loss alone, and whole.
@@ -109,30 +140,34 @@ class ProgramCall:
         Where ranks compute for each other, each replica takes a backward in which the others' losses count as 0.
         """
         runner, ranks, replicas = self.runner, self.runner.job.ranks, self.runner.program.replicas
-        reached = runner.reached([seed is not None for seed in seeds], alone=True)
+
+        def backward(given: Seeds, read: frozenset[int], reduces: bool) -> dict[Value, Tensor]:
+            delivery = Delivery(runner.members, direct=False)
+            return self._run_backward(given, read, reduces, adds=False) | delivery.finish(runner.program.gradients)
+
         if runner.program.is_data_parallel:
-            pairs = zip(runner.trained, runner.backward(self.executor, self._take_state(False), seeds, {}), strict=True)
-            return [gradient if value in reached else None for value, gradient in pairs]
-        names = zlib.crc32(repr([value.name for value in wanted]).encode())
-        if len(set(ranks.world.agree("a backward pass for the ranks' own gradients", (names,)))) > 1:
+            own = backward(seeds, frozenset(seeds), reduces=False)
+        else:
+            self._refuse_unless_possible(wanted)
+            read, mine, own = self._agree(seeds, False)[0], ranks.rank * replicas // ranks.world.size, {}
+            for replica in range(replicas):
+                found = backward(seeds if replica == mine else {}, read, reduces=True)
+                wholes = {value: whole(found[value]) * replicas for value in wanted}
+                if replica == mine:
+                    own = {value: gradient for value, gradient in found.items() if value.kind == "input"} | wholes
+                del found  # or the next backward would have to move it out of the buckets
+        reached = runner.reached(seeds)
+        return [own.get(value) if value in reached else None for value in runner.trained]
+
+    def _refuse_unless_possible(self, wanted: list[Value]) -> None:
+        names, source = zlib.crc32(repr([value.name for value in wanted]).encode()), self.runner.program.source
+        if len(set(self.runner.job.ranks.world.agree("a backward pass for the ranks' own gradients", (names,)))) > 1:
             raise LayerwiseError("The ranks ask `autograd.grad` for different parameters. Ask for the same on all.")
-        if any(layer.rule.two_pass and layer.rule.two_pass.across_replicas for layer in runner.program.source.layers):
+        if any(layer.rule.two_pass and layer.rule.two_pass.across_replicas for layer in source.layers):
             raise LayerwiseError(
                 "Under this plan, a model with SyncBatchNorm has no gradient of one rank's own for `autograd.grad` or "
                 'a new hook. Plan with strategy="data".'
             )
-        mine, own = ranks.rank * replicas // ranks.world.size, {}
-        for replica in range(replicas):
-            given = seeds if replica == mine else [None] * len(seeds)
-            found = dict(
-                zip(runner.trained, runner.backward(self.executor, self._take_state(True), given, {}), strict=True)
-            )
-            wholes = {value: whole(wrap_like(runner.parameters[value], found[value])) for value in wanted}
-            if replica == mine:
-                own = {v: g for v, g in found.items() if v.kind == "input"} | {
-                    v: g * replicas for v, g in wholes.items()
-                }
-        return [own.get(value) if value in reached else None for value in runner.trained]
 
 
 class Differentiable(torch.autograd.Function):
@@ -140,9 +175,7 @@ class Differentiable(torch.autograd.Function):
     def forward(ctx: Any, call: ProgramCall, *_: Tensor) -> Any:
         outputs, ctx.call = call.forward(), call
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(
-            *(t for i, t in enumerate(outputs) if i not in call.runner.program.output_gradients)
-        )
+        ctx.mark_non_differentiable(*(t for i, t in enumerate(outputs) if i not in call.runner.reach))
         return tuple(outputs)
 
     @staticmethod

@@ -4,7 +4,7 @@ import itertools
 import weakref
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,11 +18,9 @@ from layerwise.graph.capture.fingerprint import fingerprint
 from layerwise.graph.capture.guards.places import Guards
 from layerwise.graph.ir import Graph
 from layerwise.graph.trees import first_places
-from layerwise.program.tasks import Program
-from layerwise.runtime.module.runner import Job, Runner
+from layerwise.runtime.module.job import Job
+from layerwise.runtime.module.runner import Runner
 from layerwise.runtime.split.tensor import SplitTensor
-
-Builder = Callable[[Graph, float | None], Program]  # a graph, and a peak to aim for other than the plan's
 
 MOST_PROGRAMS = 16
 MOST_OPTIMISED = 6  # fused and captured; compiled code is never unloaded, so this counts over the whole run
@@ -62,8 +60,8 @@ def modes_of(module: nn.Module) -> int:
 
 
 class Programs:
-    def __init__(self, module: nn.Module, job: Job, builder: Builder, compact: bool) -> None:
-        self.module, self.job, self.builder, self.compact = module, job, builder, compact
+    def __init__(self, module: nn.Module, job: Job) -> None:
+        self.module, self.job, self.builder, self.compact = module, job, job.setup.builder, job.plan.compact
         self.captured: list[Entry] = []  # the most recently used last
         self.waiting: OrderedDict[Hashable, Entry] = OrderedDict()
         self.calls = self.builds = self.optimised = 0

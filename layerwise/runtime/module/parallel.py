@@ -3,26 +3,19 @@
 import contextlib
 import copy
 import inspect
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
-from layerwise import _torch
 from layerwise._torch import DDP_IGNORES
 from layerwise.errors import LayerwiseError
-from layerwise.plan import Plan
-from layerwise.runtime.module.router import Router, Setup
+from layerwise.runtime.module.job import Job
+from layerwise.runtime.module.router import WRAPPED_AGAIN, Router
 from layerwise.runtime.module.runner import Runner
-from layerwise.runtime.ranks.groups import Ranks
 from layerwise.runtime.split.whole import is_gathered
 
-WRAPPED_AGAIN = (
-    "A parallel model takes DDP's place, so it cannot be wrapped in {} again. Give the plain model to whatever "
-    "wraps it, or call the parallel model in a loop of your own."
-)
 # Other wrappers give themselves away by asking for these, before they have changed anything.
 ASKED_BY = {
     DDP_IGNORES: WRAPPED_AGAIN.format("DistributedDataParallel"),
@@ -34,19 +27,19 @@ ASKED_BY = {
 
 
 class ParallelModule(nn.Module):
-    def __init__(self, module: nn.Module, plan: Plan, ranks: Ranks, setup: Setup, name: str | None = None) -> None:
+    def __init__(self, module: nn.Module, job: Job, name: str | None = None) -> None:
         super().__init__()
-        self.module, self.plan, self.ranks = module, plan, ranks
+        self.module, self.plan, self.ranks = module, job.plan, job.ranks
         self.training = module.training
-        self.replicas = plan.replicas
-        self.replica = ranks.rank * plan.replicas // ranks.world.size
+        self.replicas = job.plan.replicas
+        self.replica = job.ranks.rank * self.replicas // job.ranks.world.size
         self.require_backward_grad_sync = True
-        self._router = Router(module, plan, ranks, setup, name)
+        self._router = router = Router(module, job, name)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():  # the programs are compiled already
-                return torch.compiler.disable(self._forward)(args, kwargs)
-            return self._forward(args, kwargs)
+                return torch.compiler.disable(router.__call__)(args, kwargs, self.require_backward_grad_sync)
+            return router(args, kwargs, self.require_backward_grad_sync)
 
         with contextlib.suppress(TypeError, ValueError):  # trainers read the signature to pick a batch's columns
             forward.__signature__ = inspect.signature(module.forward)  # type: ignore[attr-defined]
@@ -56,9 +49,9 @@ class ParallelModule(nn.Module):
         if is_gathered(self.module):
             raise LayerwiseError("Inside `gathered`, copy the plain model that it gives, not the parallel one.")
         router, module = self._router, copy.deepcopy(self.module, memo)
-        other = ParallelModule(module, self.plan, self.ranks, router.setup, router.noticeboard.name_for_a_copy())
-        other._router.warned |= router.warned
-        memo[id(self)] = other
+        job = Job.of(module, self.plan, self.ranks, router.job.setup)
+        job.warned |= router.job.warned
+        other = memo[id(self)] = ParallelModule(module, job, router.noticeboard.name_for_a_copy())
         return other
 
     def __getattr__(self, name: str) -> Any:
@@ -91,52 +84,17 @@ class ParallelModule(nn.Module):
         raise LayerwiseError("Communication hooks are not supported, since the plan decides what is sent. Remove it.")
 
     def measurements(self) -> dict[str, Any]:
-        """What was seen on the GPU of the latest call's CUDA graphs; empty if it has none.
-
-        Seconds and bytes are by stream count, for forward and backward without the loss and the optimizer.
-        """
-        graphed = next((g for runner in self.programs()[-1:] for g in runner.graphed.values()), None)
-        if graphed is None:
-            return {}
-        jobs = itertools.chain(*graphed.timetable.jobs)
-        kernels = [
-            (k.name, job.seconds) for k, job in zip(graphed.tape.forward + graphed.tape.backward, jobs, strict=True)
-        ]
-        by_count = {
-            name: dict(getattr(graphed, name)) for name in ("predicted_seconds", "measured_seconds", "pool_bytes")
-        }
-        return {
-            "streams": graphed.streams,
-            "placed": graphed.placed,
-            "graph_bytes": self._router.job.pool.size_bytes,
-            "kernels": kernels,
-            **by_count,
-        }
+        """What was seen on the GPU of the latest call's CUDA graphs; empty if it has none."""
+        return next((runner.recording.measurements() for runner in self.programs()[-1:]), {})
 
     def release_graphs(self, streams: int | None = None) -> None:
         """Frees the CUDA graphs' memory. The next call captures them again, on `streams` streams if given."""
-        if self._router.job.pool.leased:
-            raise LayerwiseError("A forward is still waiting for its backward. Release the graphs between steps.")
-        self._router.job.pool.release()
-        for graphed in self._router.job.pool.members:
-            graphed.streams = streams or graphed.streams
+        self._router.server.release_graphs(streams)
 
     def retune(self) -> None:
         """The next call times the kernels and chooses the streams again, as after a start on a busy GPU."""
-        self.release_graphs()
-        for runner in self.programs():
-            runner.graphed, runner.recordings = {}, 0
+        self._router.server.retune()
 
     def programs(self) -> list[Runner]:
         """The programs built so far, the most recently used last."""
-        return self._router.programs.runners()
-
-    def warn(self, message: str) -> None:
-        self._router.job.warn(message)
-
-    def _forward(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if is_gathered(self.module):
-            return self.module(*args, **kwargs)
-        if self._router.job.splits and _torch.inside_ddp():  # as part of a larger module
-            raise LayerwiseError(WRAPPED_AGAIN.format("DistributedDataParallel"))
-        return self._router(args, kwargs, self.require_backward_grad_sync)
+        return self._router.server.programs.runners()

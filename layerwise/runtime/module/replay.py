@@ -31,7 +31,7 @@ class CallStart:
         if _torch.versions(self.watched) != self.versions:
             raise changed_in_place()
         copies = {buffer: self.before.get(buffer, self.given[buffer]).clone() for buffer, _ in graph.updates}
-        return {**self.given, **copies}
+        return {**self.given, **self.before, **copies}
 
     def second_terms(self, updates: Sequence[SecondUpdate]) -> list[Tensor]:
         """Just after the forward: what it added to each buffer, beside its decay."""

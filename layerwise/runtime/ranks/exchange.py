@@ -75,6 +75,14 @@ def send_and_receive(
     return wait
 
 
+def average(flat: Tensor, _: Tensor, group: dist.ProcessGroup) -> Any:
+    """In place. On CUDA it runs on the current stream. On the CPU it starts, and returns what waits for it."""
+    if flat.is_cuda:
+        return dist.all_reduce(as_real(flat), dist.ReduceOp.AVG, group)
+    work: Any = dist.all_reduce(as_real(flat).div_(group.size()), group=group, async_op=True)
+    return work.wait
+
+
 class OwnMove:
     """One move, as a rank sees it. Boxes are in memory order, with the replica first."""
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from layerwise.program.tasks import Collective
-from layerwise.runtime.ranks.exchange import Exchange
+from layerwise.runtime.ranks.exchange import Exchange, average
 from layerwise.runtime.ranks.groups import Ranks
 
 Lane = Literal["link", "to host", "from host"]
@@ -54,6 +54,10 @@ class Lanes:
             transport(destination, source)
         return Pending(destination, source, side.record_event().wait)
 
+    def as_one_kernel(self, name: str, run: Callable[..., None], written: list[Tensor], read: list[Any]) -> None:
+        """On the compute's own stream. A tape keeps `run` itself, and not the kernels that it launches this time."""
+        run(written, read)
+
     def fence(self, copies: list[Tensor]) -> list[Tensor]:
         return []
 
@@ -65,10 +69,14 @@ class Links:
     rank: int
     device: torch.device
     collective: Callable[[Collective, Exchange], Transport]
+    mean: Callable[[Collective], Transport]
 
     @staticmethod
     def of(ranks: Ranks) -> "Links":
         def collective(task: Collective, exchange: Exchange) -> Transport:
             return functools.partial(exchange.communicate, group=ranks.group(task.axes))
 
-        return Links(ranks.rank, ranks.device, collective)
+        def mean(task: Collective) -> Transport:
+            return functools.partial(average, group=ranks.group(task.axes))
+
+        return Links(ranks.rank, ranks.device, collective, mean)

@@ -1,4 +1,4 @@
-"""What ends a rank whose replay is stuck, and what the ranks decide together about graphs, with a stand-in GPU."""
+"""What ends a rank whose replay is stuck, with a stand-in GPU."""
 
 import copy
 import os
@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from pool import RankError
 
-from layerwise.runtime.cuda.graphs import CAPTURED, LEASED, RELEASED, Pool
 from layerwise.runtime.cuda.watchdog import Watchdog
 from layerwise.runtime.ranks.groups import world
 
@@ -53,12 +52,3 @@ def test_only_a_stuck_replay_ends_its_rank(doomed, tmp_path, monkeypatch, where)
         doomed(2).run(gets_stuck, tmp_path, where)
     errors = (tmp_path / "errors").read_text()
     assert "timeout of 0.2 s" in errors and "rank 1 died or stopped" in errors
-
-
-@pytest.mark.parametrize(
-    ("other", "state", "busy"), [(CAPTURED, CAPTURED, False), (RELEASED, RELEASED, False), (LEASED, CAPTURED, True)]
-)
-def test_a_pool_follows_the_other_ranks(other, state, busy):
-    pool = Pool(handle=(0, 1))
-    pool.settle([pool.state, other])
-    assert (pool.state, pool.busy) == (state, busy)

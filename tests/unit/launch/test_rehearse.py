@@ -36,8 +36,8 @@ def test_every_step_runs_every_collective(model, tmp_path, monkeypatch, flags):
     def counting_delays(builder, device):
         delayed = delays(builder, device)
 
-        def collective(task, exchange):
-            transport, runs[task] = delayed(task, exchange), 0
+        def collective(task):
+            transport, runs[task] = delayed(task), 0
 
             def counted(*tensors):
                 runs[task] += 1

@@ -121,9 +121,10 @@ def test_each_collective_takes_compute_from_a_cpu():
     assert slow - quick == pytest.approx(kinds(program.tasks).total())
 
 
-@pytest.mark.parametrize(("width", "packed_bytes"), [(2048, 0), (4096, 4096 * 4096 * ITEMSIZE)])
-def test_only_a_large_bucket_waits_for_fresh_pages(width, packed_bytes):
-    (program, _), cluster = program_for(mlp((width, width), BATCH), 2, strategy="data"), load_cluster("cpu:2")
+@pytest.mark.parametrize(("width", "packed_bytes"), [(2048, 0), (4096, 4 * 4096 * 4096 * ITEMSIZE)])
+def test_only_a_large_fresh_buffer_waits_for_its_pages(width, packed_bytes):
+    """Half is sent, all received and put together; all of the gradient is sent, and half received."""
+    (program, _), cluster = program_for(mlp((width, width), BATCH), 2, strategy="sharded"), load_cluster("cpu:2")
     devices = (replace(cluster.device, host_bytes_per_second=rate) for rate in (1e7, 5e6))
     quick, slow = (step_seconds(program, replace(cluster, device=device)) for device in devices)
     assert slow - quick == pytest.approx(packed_bytes / 1e7)

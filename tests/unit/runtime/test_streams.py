@@ -13,7 +13,7 @@ from same_as_ddp import batch, small_cnn, wrap
 from layerwise.runtime.cuda import arenas as launcher
 from layerwise.runtime.cuda import streams
 from layerwise.runtime.cuda.critical_path import Activity, schedule
-from layerwise.runtime.cuda.graphs import Graphed, Pool
+from layerwise.runtime.cuda.graphs import Graphed
 from layerwise.runtime.cuda.placement import Block, BlockGroup, place
 from layerwise.runtime.cuda.stream_policy import best_count
 from layerwise.runtime.cuda.tape import Buffer, Kernel, TapeRecorder, View, dependencies, play
@@ -27,32 +27,38 @@ def recorded():
     model, x = wrap(small_cnn(), batch(0)), batch(1)
     output = model(x)
     (runner,) = model.programs()
-    graphed = Graphed(runner.executor, Pool(), {v: t.detach() for v, t in runner.given([x])[1].items()}, True, {})
-    seed = torch.randn_like(output)
-    graphed.output_gradients[0].copy_(seed)
+    given = {value: tensor.detach() for value, tensor in runner.given([x])[1].items()}
+    graphed, seed = Graphed(runner.executor, given, runner.destinations, RATES, False), torch.randn_like(output)
     output.backward(seed)
-    for index, kernel in enumerate(graphed.tape.forward + graphed.tape.backward):
+    for index, kernel in enumerate(kernel for phase in graphed.tape for kernel in phase.kernels):
         kernel.seconds = random.Random(index).uniform(2e-6, 3e-5)
-    return graphed, output, [runner.state[value].grad for value in runner.trained]
-
-
-def results(views, storages):
-    return [view.of(storages[view.buffer]) for view in views]
+    return graphed, given | {0: seed}, output, {p: p.grad.clone() for p in model.parameters()}
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_any_order_that_keeps_the_dependencies_gives_the_same_result(recorded, seed):
-    graphed, output, gradients = recorded
-    storages, generator = {}, random.Random(seed)
-    for kernels in (graphed.tape.forward, graphed.tape.backward):
+    graphed, taken, output, gradients = recorded
+    storages, generator, graphed.call.storing = {}, random.Random(seed), "over"
+    for parameter in gradients:
+        parameter.grad.fill_(math.nan)
+    for kernels, takes, _ in graphed.tape:
+        storages |= {view.buffer: taken[key].clone().untyped_storage() for key, view in takes.items()}
         after, done = dependencies(kernels), set()
         while len(done) < len(kernels):
             index = generator.choice([i for i in range(len(kernels)) if i not in done and after[i] <= done])
             with torch.no_grad():
                 play(kernels[index], storages)
             done.add(index)
-    torch.testing.assert_close(results(graphed.tape.outputs, storages), [output])
-    torch.testing.assert_close(results(graphed.tape.gradients, storages), gradients)
+    torch.testing.assert_close([view.of(storages[view.buffer]) for view in graphed.tape[0].gives.values()], [output])
+    torch.testing.assert_close([parameter.grad for parameter in gradients], list(gradients.values()))
+
+
+@pytest.mark.parametrize("count", [1, 8])
+def test_what_a_phase_takes_has_its_memory_before_any_kernel_runs(recorded, count):
+    tape = recorded[0].tape
+    for phase, script in zip(tape, streams.scripts(streams.Timetable(tape, RATES).phases(count)), strict=True):
+        first = next(action for action in script if isinstance(action, streams.Run))
+        assert first.fresh == [view.buffer for view in phase.takes.values()] != []
 
 
 @pytest.mark.parametrize("count", [1, 2, 4, 8])
@@ -60,7 +66,7 @@ def test_a_script_orders_every_dependency_and_every_reuse_of_memory(recorded, mo
     monkeypatch.setattr(launcher, "SMALL_BYTES", 0)
     phases = streams.Timetable(recorded[0].tape, RATES).phases(count)
     scripts = streams.scripts(phases)
-    offsets = launcher.Launcher(torch.device("cpu"), scripts, [], placed=True).offsets
+    offsets = launcher.Launcher(torch.device("cpu"), scripts, placed=True).offsets
     behind, stamps, users, reuses = defaultdict(set), {}, defaultdict(set), 0
     for phase, script in zip(phases, scripts, strict=True):
         for action in script:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from layerwise.errors import LayerwiseError
 from layerwise.runtime.ranks.groups import Ranks
 
 MOST_REMEMBERED = 4096
@@ -80,6 +81,13 @@ def drawing_alike(ranks: Ranks, replicas: int) -> contextlib.AbstractContextMana
     first = ranks.rank - ranks.rank % run
     next_seed(ranks.device)
     return own_random_numbers(first, ranks.device, states[first][0])
+
+
+def cannot_repeat(cause: str) -> LayerwiseError:
+    return LayerwiseError(
+        f"This call starts from the random state of an earlier one, but cannot repeat its draws, because {cause}. Make "
+        'both calls alike, or plan with strategy="data" and fuse=False.'
+    )
 
 
 class Draws:

@@ -1,0 +1,51 @@
+"""Emits the tasks that put finished gradients into the model's buffers, a bucket at a time.
+
+    gradient ─ store ─▶ the model's bucket ─ mean over the ranks that hold copies, in place
+
+A store overwrites the bucket or adds to it, so an earlier micro-batch's gradients take no memory of their own. The
+mean does no harm to what is a mean already, so `no_sync` only has to skip it.
+"""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from layerwise.graph.ir import Value
+from layerwise.program.routes import Hop
+from layerwise.program.tasks import Mean, Move, Program, Slot, Store, Task
+from layerwise.program.transfers import BUCKET_BYTES, FIRST_BUCKET_BYTES
+
+
+class Finished(NamedTuple):
+    parameter: Value
+    slot: Slot
+    mean: Hop | None  # the all-reduce that it still needs
+
+
+class Stores:
+    def __init__(self, program: Program, tasks: list[Task]) -> None:
+        self.program, self.tasks = program, tasks
+        self.open: dict[Hashable, list[Finished]] = {}
+        self.link_started = False
+
+    def add(self, parameter: Value, slot: Slot, mean: Hop | None = None) -> None:
+        key = mean and mean.axes, parameter.dtype
+        self.open.setdefault(key, []).append(Finished(parameter, slot, mean))
+        if self._size_bytes(key) >= (FIRST_BUCKET_BYTES if mean and not self.link_started else BUCKET_BYTES):
+            self._close(key)
+
+    def flush(self) -> None:
+        for key in list(self.open):
+            self._close(key)
+
+    def _size_bytes(self, key: Hashable) -> int:
+        return sum(self.program.given[each.parameter].size_bytes for each in self.open[key])
+
+    def _close(self, key: Hashable) -> None:
+        size_bytes, members = self._size_bytes(key), self.open.pop(key)
+        parameters = [each.parameter for each in members]
+        bucket = Slot(f"{parameters[0].name} bucket", size_bytes, resident=True)
+        self.tasks.append(Store([each.slot for each in members], [bucket], parameters))
+        if moves := [Move(each.parameter, each.mean) for each in members if each.mean]:
+            self.tasks.append(Mean([bucket], [Slot(bucket.name, size_bytes, view_of=bucket)], moves))
+            self.link_started = True
+        self.program.gradients.update(dict.fromkeys(parameters, self.tasks[-1].writes[0]))

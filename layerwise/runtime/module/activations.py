@@ -1,0 +1,51 @@
+"""What a forward leaves for its backward: in the executor's tensors, or in a slot of the CUDA graphs' memory."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from layerwise.graph.ir import Value
+from layerwise.program.tasks import BACKWARD, FORWARD
+from layerwise.runtime.cuda.pool import Captured, PoolSlot
+from layerwise.runtime.execute.executor import Executor
+from layerwise.runtime.module.runner import Runner
+
+
+class Stepped:
+    is_collective = False
+
+    def __init__(self, runner: Runner, executor: Executor) -> None:
+        self.runner, self.executor, self.call = runner, executor, executor.new_call(runner.destinations)
+
+    def serves(self, seeds: frozenset[int], means: bool) -> bool:
+        return not self.executor.fused or seeds <= self.executor.seeds
+
+    def forward(self, given: Mapping[Value, Tensor]) -> list[Tensor]:
+        outputs = self.executor.forward(self.call, {value: tensor.detach() for value, tensor in given.items()})
+        return [t.clone() if copied else t.detach() for t, copied in zip(outputs, self.runner.copied, strict=True)]
+
+    def backward(self, seeds: Mapping[int, Tensor], means: bool, adds: bool) -> dict[Value, Tensor]:
+        executor, outputs = self.executor, self.executor.program.graph.outputs
+        self.call.sync, self.call.storing = means, "add" if adds else "over"
+        lacking = executor.seeds - seeds.keys() if executor.fused else ()
+        zeros = {i: torch.zeros(outputs[i].shape, dtype=outputs[i].dtype, device=executor.device) for i in lacking}
+        return executor.run(self.call, BACKWARD, {**seeds, **zeros})
+
+
+class Replayed:
+    def __init__(self, captured: Captured, slot: PoolSlot, seeds: frozenset[int], means: bool) -> None:
+        self.captured, self.lease, self.seeds, self.means = captured, slot.lease(), seeds, means
+        self.is_collective = captured.communicates  # so all ranks must add, or none
+
+    def serves(self, seeds: frozenset[int], means: bool) -> bool:
+        return seeds <= self.seeds and means == self.means
+
+    def forward(self, given: Mapping[Value, Tensor]) -> list[Tensor]:
+        return list(self.captured.run(FORWARD, given).values())
+
+    def backward(self, seeds: Mapping[int, Tensor], means: bool, adds: bool) -> dict[Value, Tensor]:
+        return self.captured.run(BACKWARD, seeds, adds)
+
+
+Activations = Stepped | Replayed

@@ -1,0 +1,80 @@
+"""What all calls of one parallel model share."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from layerwise.errors import FallbackWarning
+from layerwise.graph.ir import Graph
+from layerwise.plan import Plan
+from layerwise.program.tasks import Program
+from layerwise.runtime.cuda.pool import Pool
+from layerwise.runtime.cuda.streams import Rates
+from layerwise.runtime.cuda.tuning import StreamTuning
+from layerwise.runtime.execute.gradients import GradientMemory
+from layerwise.runtime.module.accumulation import Gradients
+from layerwise.runtime.ranks.groups import Ranks
+from layerwise.runtime.split.tensor import SplitTensor
+
+Builder = Callable[[Graph, float | None], Program]  # a graph, and a peak to aim for other than the plan's
+
+
+@dataclass(frozen=True)
+class Setup:
+    builder: Builder
+    rates: Rates
+    example_shapes: list[torch.Size]
+
+
+@dataclass
+class Learnt:
+    """What one module's calls have shown, which holds for its other shapes too."""
+
+    tuning: StreamTuning = field(default_factory=StreamTuning)
+    # Of the outputs that can take a gradient, those that have ever got one. Alike on all ranks.
+    seeds: dict[tuple[int, ...], frozenset[int]] = field(default_factory=dict)
+
+
+@dataclass
+class Job:
+    plan: Plan
+    ranks: Ranks
+    setup: Setup
+    gradients: Gradients
+    streams: int | None  # if the user has set their number
+    is_data_parallel: bool
+    crosses: bool  # a rank computes for other replicas
+    memory: GradientMemory = field(default_factory=GradientMemory)
+    pool: Pool = field(default_factory=Pool)
+    learnt: Learnt = field(default_factory=Learnt)
+    warned: set[str] = field(default_factory=set)
+
+    @staticmethod
+    def of(module: nn.Module, plan: Plan, ranks: Ranks, setup: Setup) -> "Job":
+        splits = any(isinstance(parameter, SplitTensor) for parameter in module.parameters())
+        choices, several = plan.choices, plan.replicas > 1
+        gradients = Gradients(module, ranks, splits, mixes=several and not choices.is_data_parallel)
+        crosses = several and not choices.stays_home
+        return Job(plan, ranks, setup, gradients, plan.streams, choices.is_data_parallel, crosses)
+
+    @property
+    def splits(self) -> bool:
+        """Whether the parameters are split tensors."""
+        return self.gradients.splits
+
+    def reduces(self, sync: bool) -> bool:
+        """Whether a program takes the mean of its gradients. With one replica, a rank's own gradient is the mean."""
+        return (sync and not self.gradients.hooked) or self.plan.replicas == 1
+
+    def make_room(self, needed_bytes: float) -> None:
+        """A run without graphs cannot use their memory, so they go if both would not fit."""
+        if (pool_bytes := self.pool.size_bytes) and pool_bytes + needed_bytes > 0.9 * self.plan.memory_bytes:
+            self.pool.release()
+
+    def warn(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            warnings.warn(message, FallbackWarning, stacklevel=2)
