@@ -39,6 +39,7 @@ copy_all = torch._foreach_copy_
 norms = torch._foreach_norm
 add_to_all = torch._foreach_add_
 zero_all = torch._foreach_zero_
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 overload_name = operator.attrgetter("_overloadname")
 Operator = OpOverload | torch._ops.OpOverloadPacket

@@ -11,6 +11,7 @@ import torch
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 MEMBERS = ("_parameters", "_buffers", "_modules")
+CONVERT = "_apply"  # the method behind `to`, `float` and their like
 EXTRA_STATE = "_extra_state"  # ends the key of what `get_extra_state` returns
 STATE_VERSIONS = "_metadata"  # an attribute of a state dict
 

@@ -72,7 +72,8 @@ def live_layers(graph: Graph) -> list[Layer]:
     needed: set[Value] = {*graph.outputs, *(final for _, final in graph.updates)}
     live = []
     for layer in reversed(graph.layers):
-        if layer.random or any(value in needed for value in layer.results):  # a draw moves the generator on
+        moves_generator = layer.random and not layer.results[0].name  # the device's, which later layers draw from
+        if moves_generator or any(value in needed for value in layer.results):
             live.append(layer)
             needed.update(layer.operands)
     return live[::-1]

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections import OrderedDict, UserDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -26,9 +26,18 @@ class Same:
         return id(self.item)
 
 
-def flatten(tree: Any, tensors: list[torch.Tensor]) -> Hashable:
-    """Appends the tensors of `tree` to `tensors`, and returns the rest."""
+def is_simple(kind: Any) -> bool:
+    """Whether it is a class, other than a container or a dataclass, whose instances are only their `__dict__`."""
+    if kind.__new__ is not object.__new__ or not kind.__dictoffset__ or issubclass(kind, (torch.nn.Module, UserDict)):
+        return False
+    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    return not (has_slots or dataclasses.is_dataclass(kind) or hasattr(kind, "__del__"))
+
+
+def flatten(tree: Any, tensors: list[torch.Tensor], met: set[int] | None = None, opens: bool = True) -> Hashable:
+    """Appends the tensors of `tree` to `tensors`, and returns the rest. Without `opens`, simple objects stay shut."""
     kind: Any = type(tree)
+    met = set() if met is None else met
     if isinstance(tree, torch.Tensor):
         if tree.layout is not torch.strided or tree.is_nested:
             raise CaptureError("it takes or returns a sparse or nested tensor")
@@ -41,12 +50,28 @@ def flatten(tree: Any, tensors: list[torch.Tensor]) -> Hashable:
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         fields = {f.name: getattr(tree, f.name) for f in dataclasses.fields(tree)}
         fields = fields if isinstance(tree, dict) else getattr(tree, "__dict__", fields)
-        return "fields", kind, tuple((name, flatten(item, tensors)) for name, item in fields.items())
+        return "fields", kind, tuple((name, flatten(item, tensors, met, opens)) for name, item in fields.items())
     if isinstance(tree, list | tuple):
-        return "sequence", kind, tuple(flatten(item, tensors) for item in tree)
+        return "sequence", kind, tuple(flatten(item, tensors, met, opens) for item in tree)
     if kind in (dict, OrderedDict) or isinstance(tree, UserDict):
-        return "mapping", kind, tuple((key, flatten(item, tensors)) for key, item in tree.items())
-    raise CaptureError(f"it takes a {kind.__name__}, which is not a tensor or a container of them")
+        return "mapping", kind, tuple((key, flatten(item, tensors, met, opens)) for key, item in tree.items())
+    if isinstance(tree, type):
+        return "plain", kind, tree
+    if not is_simple(kind):
+        raise CaptureError(f"it takes a {kind.__name__}, which is not a tensor or a container of them")
+    if not opens:
+        return "same", kind, Same(tree)
+    if id(tree) in met:
+        raise CaptureError(f"it takes the same {kind.__name__} in two places")
+    met.add(id(tree))
+    return "fields", kind, tuple((name, flatten(item, tensors, met, opens)) for name, item in vars(tree).items())
+
+
+def moved(tree: Any, replacements: Mapping[int, torch.Tensor]) -> Any:
+    """With other tensors, by id, in new containers. As under DDP, any other object stays the caller's own."""
+    tensors: list[torch.Tensor] = []
+    skeleton = flatten(tree, tensors, opens=False)
+    return unflatten(skeleton, (replacements[id(tensor)] for tensor in tensors))
 
 
 def first_places(tensors: list[torch.Tensor]) -> tuple[int, ...]:
@@ -68,6 +93,8 @@ def unflatten(skeleton: Any, tensors: Iterator[Any], built: list[Any] | None = N
         return content.item
     if form == "again":
         return built[content]
+    if form == "deferred":
+        return kind(content, list(tensors))
     if form == "object":
         return rebuild(kind, content, tensors, built)
     if form == "number":

@@ -29,7 +29,6 @@ from layerwise.graph.capture.guards.origins import PACKAGES
 from layerwise.graph.capture.guards.places import Guards
 from layerwise.graph.capture.guards.watch import Watch
 from layerwise.graph.capture.recomputed import second_updates
-from layerwise.graph.capture.returned import Dismantler
 from layerwise.graph.capture.sharing import refuse_shared_memory
 from layerwise.graph.capture.tracer import Tracer
 from layerwise.graph.ir import Graph, Value, memory_order
@@ -124,12 +123,12 @@ def trace(
         fakes = {real: tracer.declare(value, real) for real, value in (parameters | buffers).items()}
         containers = edits.snapshot(fake_call)
         for _, entries in containers:  # an enum's member, say
-            watch.reach.keep(tuple(value for _, value in entries if isinstance(value, trees.PLAIN)), "an argument")
+            shared = (value for _, value in entries if isinstance(value, (*trees.PLAIN, type)))
+            watch.reach.keep(tuple(shared), "an argument")
         with standing_in(model, fakes), listening(model, tracer, watch), watch.observing():
             output = call(model, *fake_call)
-        dismantle = Dismantler(watch.reach.lasting)
-        output_skeleton = dismantle(edits.with_edits(output, containers))
-        outputs = [tracer.value_of(tensor) for tensor in dismantle.tensors]
+        output_skeleton, returned = edits.dismantle(output, containers, watch.reach)
+        outputs = [tracer.value_of(tensor) for tensor in returned]
         finals = ((value, tracer.value_of(fakes[real])) for real, value in buffers.items())
         updates = [(value, final) for value, final in finals if final is not value]
     reals = {value: real for real, value in (parameters | buffers).items()} | {v: v.data for v in tracer.strays}

@@ -75,6 +75,12 @@ def guarded(tracer: Tracer, reach: Reach) -> Iterator[None]:
             raise CaptureError(f"its forward sets `{name}` of a parameter, buffer or input")
         object.__setattr__(tensor, name, value)
 
+    def convert(module: torch.nn.Module, change: Callable[[Tensor], Tensor], recurse: bool = True) -> torch.nn.Module:
+        """`self.layer.to(dtype)` changes nothing, most of the time."""
+        if any(change(tensor) is not tensor for tensor in (*module.parameters(recurse), *module.buffers(recurse))):
+            raise CaptureError("its forward converts a module's parameters or buffers")
+        return module
+
     watching = refusing("puts a hook on a tensor, or retains a gradient")
     attributes = {
         "requires_grad": property(requires_grad, set_requires_grad),  # type: ignore[arg-type]
@@ -90,6 +96,7 @@ def guarded(tracer: Tracer, reach: Reach) -> Iterator[None]:
         (_torch.FakeTensor, attributes),
         (torch, {**seeding, "set_default_dtype": refusing("changes the default dtype")}),
         (torch.random, seeding),
+        (torch.nn.Module, {_torch.CONVERT: convert}),
         (torch.cuda, {**seeding, "manual_seed_all": seeding["seed"]}),
     )
     with contextlib.ExitStack() as stack:

@@ -6,7 +6,7 @@ that was there before, such as a config, is returned itself. What the call retur
 
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,10 +23,11 @@ REBUILT = (object, types.SimpleNamespace, dict, OrderedDict, defaultdict, list, 
 
 
 class Dismantler:
-    def __init__(self, lasting: Container[int]) -> None:
+    def __init__(self, lasting: Container[int], arguments: Sequence[Any]) -> None:
         self.lasting = lasting  # the ids of the objects that were there before the call
         self.tensors: list[Tensor] = []
-        self._seen: dict[int, tuple[int, Any]] = {}  # numbered as `unflatten` will come to them
+        # Numbered as `unflatten` will come to them. It starts with the caller's own objects.
+        self._seen = {id(item): (number, item) for number, item in enumerate(arguments)}
 
     def __call__(self, item: Any) -> Hashable:
         kind: Any = type(item)

@@ -18,7 +18,7 @@ from torch import Tensor
 from layerwise import _torch
 from layerwise.errors import CaptureError, LayerwiseError
 from layerwise.graph import operators
-from layerwise.graph.capture import functions, rewrites
+from layerwise.graph.capture import functions, known, rewrites
 from layerwise.graph.capture.guards.observer import Unobserved
 from layerwise.graph.factors import Operand
 from layerwise.graph.ir import Layer, Value, memory_order, operator_name
@@ -115,6 +115,9 @@ class Tracer(_torch.TorchDispatchMode):
             return self._literal(args[0])
         rewrites.refuse_unsupported(func)
         arguments = operators.substitute(operators.bind(func, args, kwargs or {}), Tensor, self._fake)
+        found = known.read(func, self.value_of(arguments["self"]), self.device) if func in known.READS else None
+        if found is not None:
+            return found
         if grouped.stands_in_for(func, arguments):
             func = _torch.operator_of(grouped.grouped_mm)
             arguments = operators.bind(func, list(arguments.values()), {})
@@ -160,7 +163,8 @@ class Tracer(_torch.TorchDispatchMode):
         records = [self._record(tensor) for tensor in tensors]
         values = self._emit(call, grad_enabled, autocast)
         detaches = operator_name(call.op) == "detach"
-        tracked = grad_enabled and any(map(self.tracks, tensors)) and not detaches
+        takes_shape_only = operator_name(call.op) in ("rand_like", "randn_like", "randint_like")
+        tracked = grad_enabled and any(map(self.tracks, tensors)) and not (detaches or takes_shape_only)
         for tensor, value, target in zip(call.results, values, call.targets, strict=True):
             follows = tracked and (tensor.is_floating_point() or tensor.is_complex())
             follows &= not call.statistics or tensor is call.results[0]

@@ -39,6 +39,17 @@ def simplify(graph: Graph) -> None:
         uses.update(layer.operands if middle is not None and middle.op is RESHAPE else ())
 
 
+def certain(layer: Layer) -> bool | None:
+    """What a comparison of one uniform draw with a number gives, if every draw gives the same."""
+    if layer.op not in (aten.lt.Scalar, aten.ge.Scalar) or math.prod(layer.results[0].shape) != 1:
+        return None
+    draw, bound = layer.operands[0].producer, layer.arguments["other"]
+    while draw is not None and draw.op is aten.detach.default:
+        draw = draw.operands[0].producer
+    is_certain = draw is not None and draw.op is aten.rand.default and type(bound) in (int, float) and bound <= 0
+    return layer.op is aten.ge.Scalar if is_certain else None
+
+
 def drop_empty_slices(cat: Layer) -> None:
     """`cat([turn(q[..., :n]), q[..., n:]])` where n is all of q, as in partial rotary embeddings.
 

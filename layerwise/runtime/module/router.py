@@ -52,7 +52,7 @@ class Router:
             if any(t.device != self.ranks.device or type(t) is SplitTensor for t in tensors) and not refusal:
                 here = {id(t): t.full_tensor() if type(t) is SplitTensor else t.to(self.ranks.device) for t in tensors}
                 tensors = [here[id(tensor)] for tensor in tensors]
-                args, kwargs = trees.unflatten(skeleton, iter(tensors))
+                args, kwargs = trees.moved((tuple(args), dict(kwargs)), here)
         except CaptureError as error:
             refusal = refusal or str(error)
         if many and job.is_data_parallel and not torch.is_grad_enabled() and not self.module.training:

@@ -269,8 +269,9 @@ def forward_returns_an_object_of_its_own(strategy):
                 loss_of(model(mine(10 + step)).scores).backward()
             loss_of(model(mine(step)).scores).backward()
 
-    make = around(lambda m, x: types.SimpleNamespace(scores=m.net(x)))
-    beside_ddp(loop, make, warns="SimpleNamespace", strategy=strategy)
+    beside_ddp(loop, around(lambda m, x: types.SimpleNamespace(scores=m.net(x))), strategy=strategy)
+    with_a_closure = around(lambda m, x: types.SimpleNamespace(scores=m.net(x), again=lambda: x))
+    beside_ddp(loop, with_a_closure, warns="returns a function", strategy=strategy)
 
 
 def a_hook_assigns_to_a_parameters_data(strategy):

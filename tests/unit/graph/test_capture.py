@@ -201,7 +201,30 @@ def test_a_grouped_product_in_float32(transposed):
     assert captured(experts, torch.randn(7, 8), torch.randn(3, 8, 8)).layers[-1].rule.flops == 2 * 7 * 8 * 8
 
 
+KNOWN = {
+    "a branch on constants": lambda x: x * 2 if (torch.arange(5) * 2).cumsum(0)[-1] > 19 else x,
+    "a shape from constants": lambda x: x[: (torch.arange(4).add_(1) // 2).tolist()[-1]],
+    "layer drop at 0": lambda x: x * 2 if torch.rand([]) < 0.0 else x * 3,
+    "noise changed in place": lambda x: x + torch.rand_like(x).mul_(0),
+}
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_a_value_that_is_the_same_on_every_call_may_be_read(name):
+    captured(KNOWN[name], torch.randn(4))
+
+
+def test_a_module_may_be_converted_to_what_it_is():
+    model = Lambda(lambda m, x: m.layer.to(m.dtype)(x), layer=nn.Linear(3, 3), dtype=torch.float32)
+    captured(model, torch.randn(2, 3))
+    model.dtype = torch.float64
+    with pytest.raises(CaptureError, match="converts a module"):
+        capture(model, (torch.randn(2, 3),), {}, CPU)
+    assert model.layer.weight.dtype == torch.float32
+
+
 REFUSED = {
+    "control flow or shapes": lambda x: x if torch.rand([]) < 0.1 else -x,
     "depend on tensor values": lambda x: x if x.sum() > 0 else -x,
     "changes input": lambda x: x.add_(1),
     "random numbers from Python": lambda x: x * random.random(),

@@ -1,4 +1,4 @@
-"""The objects that a call makes and returns are built anew for every call."""
+"""The objects that a call makes are built anew for every call, and those that it takes are changed as it would."""
 
 import collections
 import types
@@ -8,6 +8,7 @@ import torch
 from same_as_ddp import Lambda, batch, wrap
 from torch import nn
 
+import layerwise
 from layerwise.errors import CaptureError
 from layerwise.graph.capture import capture
 
@@ -82,6 +83,45 @@ def test_containers_are_rebuilt(name):
     got, want = wrap(module, X)(X), module(X)
     assert type(got) is type(want)
     torch.testing.assert_close(read(got), read(want))
+
+
+class Cache:
+    def __init__(self):
+        self.layers = [Layer(), Layer()]
+
+
+class Layer:
+    def extend(self, y):
+        self.keys = torch.cat([self.keys, y]) if hasattr(self, "keys") else y
+        return self.keys
+
+
+def cached(m, x, cache):
+    return cache.layers[1].extend(m.layer(x)).sum(0), cache
+
+
+def test_an_object_among_the_arguments_is_updated_and_stays_the_callers_own():
+    def twice(model):
+        layers = (cache := Cache()).layers.copy()
+        module.zero_grad()
+        (_, first), (total, second) = model(X, cache), model(2 * X, cache)
+        total.square().sum().backward()
+        assert first is second is cache and cache.layers == layers and not vars(layers[0])
+        return total, layers[1].keys, module.layer.weight.grad
+
+    module = Lambda(cached, layer=nn.Linear(4, 4))
+    model = layerwise.parallelize(module, (X, Cache()), cluster="cpu:1")
+    torch.testing.assert_close(twice(model), twice(module))
+    assert len(model.programs()) == 2
+
+
+def test_an_argument_whose_identity_could_matter_is_refused():
+    module, twins = Lambda(lambda m, x, layer: x * (layer is m.default), default=Layer()), Cache()
+    with pytest.raises(CaptureError, match="takes a Layer, which may be the one that it has as 'default'"):
+        capture(module, (X, Layer()), {}, X.device)
+    twins.layers[0] = twins.layers[1]
+    with pytest.raises(CaptureError, match="the same Layer in two places"):
+        capture(Lambda(cached, layer=nn.Linear(4, 4)), (X, twins), {}, X.device)
 
 
 class Closing:
