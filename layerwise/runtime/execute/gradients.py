@@ -39,12 +39,12 @@ class Bucket:
         # CUDA graphs hold the address, so it must stay ours when the holders are moved out.
         self.reserved = _torch.ReservedMemory(self.device) if on_gpu and _torch.has_own_allocator() else None
         self.lends = not on_gpu or self.reserved is not None
-        self._settle(self._allocate().zero_().untyped_storage())
+        self._settle(self._allocate())
 
-    def _allocate(self) -> Tensor:
+    def _allocate(self) -> torch.UntypedStorage:
         if self.reserved is not None:
-            return self.reserved.take(padded_bytes(self.size_bytes))
-        return torch.empty(self.size_bytes, dtype=torch.uint8, device=self.device)
+            return self.reserved.take(padded_bytes(self.size_bytes)).untyped_storage()
+        return torch.empty(self.size_bytes, dtype=torch.uint8, device=self.device).untyped_storage()
 
     def _settle(self, storage: torch.UntypedStorage) -> None:
         def views(storage: torch.UntypedStorage) -> list[Tensor]:
@@ -81,7 +81,7 @@ class Bucket:
     def vacate(self) -> None:
         """Leaves all that was lent with memory of its own."""
         if self.reserved is None:
-            self._settle(self._allocate().zero_().untyped_storage())
+            self._settle(self._allocate())
             return
         address = self.storage.data_ptr()
         self.storage.resize_(self.storage.nbytes())  # copies it to new memory, for every tensor that uses it
@@ -89,7 +89,7 @@ class Bucket:
         while tries[-1].data_ptr() != address:  # the allocator is waiting for another stream that used it
             torch.cuda.empty_cache()
             tries.append(self._allocate())
-        self._settle(tries[-1].untyped_storage())
+        self._settle(tries[-1])
 
 
 class Destination:
