@@ -10,8 +10,11 @@ from same_as_ddp import assert_same_gradients, batch, ddp_backward, loss_of, sma
 from torch import nn
 
 from layerwise.runtime.cuda.graphs import Graphed
+from layerwise.runtime.cuda.pieces import capture_in_pieces
+from layerwise.runtime.cuda.pool import PoolSlot
 from layerwise.runtime.cuda.tuning import StreamTuning
-from layerwise.runtime.module.activations import Stepped
+from layerwise.runtime.module.activations import Replayed, Stepped
+from layerwise.runtime.module.autograd_call import ProgramCall
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SHAPE = (5, 3, 14, 10)
@@ -96,3 +99,33 @@ def test_streams_are_tried_once_for_a_model():
     assert not tries.called
     with only_replays():
         model(batch(1, (7, *SHAPE[1:]), "cuda"))
+
+
+def in_pieces(options):
+    """Rank 0 alone replays, and at another time than it captured."""
+    torch.manual_seed(0)
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    plain = small_cnn().cuda()
+    model = wrap(copy.deepcopy(plain), batch(0, SHAPE, "cuda"), **options)
+    loss_of(model(batch(0, SHAPE, "cuda"))).backward()
+    model.zero_grad()
+    (runner,), slot = model.programs(), PoolSlot()
+    given = runner.given([batch(1, SHAPE, "cuda")])[1]
+    captured = capture_in_pieces(runner.executor, given, runner.destinations, slot) if rank == 0 else None
+    for number, sync in enumerate((False, True, True)):
+        batches = [batch(10 * number + replica, SHAPE, "cuda") for replica in range(ranks)]
+        first = Replayed(captured, slot, runner.executor.seeds, sync) if captured else Stepped(runner, runner.executor)
+        call = ProgramCall(runner, *runner.given([batches[rank]]), first, runner.executor.fused)
+        loss_of(call.run(sync, sync or ranks == 1)).backward()
+        ddp_backward(plain, batches)
+    assert_same_gradients(model, plain)
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_a_call_captured_in_pieces_gives_the_plain_result(fuse):
+    in_pieces({"fuse": fuse})
+
+
+@pytest.mark.parametrize("strategy", ["data", "sharded"])
+def test_one_rank_may_replay_pieces_while_another_does_not(ranks, strategy):
+    ranks(2, cuda=True).run(in_pieces, {"strategy": strategy})

@@ -84,18 +84,15 @@ class Graphed:
         """Collective. The graphs of a `trial` leave the model's gradients alone."""
         written, captured = scripts(self.timetable.phases(streams)), Captured(self)
         stock = not any(name in _torch.allocator_settings() for name in ("backend", "max_split_size", "roundup"))
-        others = list(slot.members)  # torch forgets a pool with its last graph
         self.call.sync = sync
         with without_effects(self.state, self.device):
             for self.placed in (stock, stock, False):  # the first try may show where libraries put their results
                 torch.cuda.synchronize(self.device)
                 _torch.free_matmul_workspaces()
                 torch.cuda.empty_cache()
-                if not others or slot.handle is None:
-                    slot.handle, slot.grown_bytes = torch.cuda.graph_pool_handle(), 0
-                reserved_bytes = torch.cuda.memory_reserved(self.device)
+                _others, reserved_bytes = slot.open(), torch.cuda.memory_reserved(self.device)
                 try:
-                    work = functools.partial(self._capture_once, captured, written, slot.handle, world, trial)
+                    work = functools.partial(self._capture_once, captured, written, slot, world, trial)
                     as_planned = world.together("capturing", work)
                     slot.grown_bytes += torch.cuda.memory_reserved(self.device) - reserved_bytes
                     if not world.on_any("capturing", not as_planned):
@@ -109,7 +106,7 @@ class Graphed:
 
     @without_collection()  # destroying some other graph would end the capture
     def _capture_once(
-        self, captured: Captured, written: list[list[Action]], pool: _torch.PoolHandle, world: World, trial: bool
+        self, captured: Captured, written: list[list[Action]], slot: PoolSlot, world: World, trial: bool
     ) -> bool:
         launcher, program = Launcher(self.device, written, self.placed), self.executor.program
         links = (kernel for phase in self.tape for kernel in phase.kernels if kernel.lane == "link")
@@ -128,7 +125,7 @@ class Graphed:
                     launcher.storages = dict(before) if stores and not adds else before
                     captured.graphs.append(graph := torch.cuda.CUDAGraph())
                     with torch.cuda.stream(launcher.stream(MAIN)), _torch.expandable():
-                        graph.capture_begin(pool, capture_error_mode="thread_local")
+                        graph.capture_begin(slot.handle, capture_error_mode="thread_local")
                         try:
                             launcher.launch(script)
                         finally:

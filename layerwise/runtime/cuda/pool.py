@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from layerwise import _torch
+from layerwise.runtime.execute.bind import Call
 from layerwise.runtime.ranks.groups import on_shutdown
 
 MOST_SLOTS = 62  # the ranks tell each other of them in the bits of one integer
@@ -38,12 +39,15 @@ class Captured:
         self.source = source  # it holds the tensors outside the slot that the graphs use
         self.graphs: list[torch.cuda.CUDAGraph] = []
         self.phases: list[dict[bool, PhaseGraph]] = []
-        self.communicates = False
+        self.communicates = False  # inside its graphs
+        self.call: Call | None = None  # if its stores and means run between the graphs, and so can go by this
         on_shutdown(self.destroy)
 
-    def run(self, index: int, taken: Mapping[Any, Tensor], adds: bool = False) -> dict[Any, Tensor]:
+    def run(self, index: int, taken: Mapping[Any, Tensor], adds: bool = False, sync: bool = True) -> dict[Any, Tensor]:
         """What it gives is copied out at once, so a later phase may have that memory."""
         phase = self.phases[index].get(adds) or self.phases[index][False]
+        if self.call is not None:
+            self.call.storing, self.call.sync = "add" if adds else "over", sync
         for key, static in phase.takes.items():
             static.copy_(taken[key]) if key in taken else static.zero_()
         phase.replay()
@@ -67,6 +71,13 @@ class PoolSlot:
     @property
     def size_bytes(self) -> int:
         return self.grown_bytes if self.members else 0
+
+    def open(self) -> list[Captured]:
+        """For a capture. Hold what this returns meanwhile, since torch forgets a pool with its last graph."""
+        others = list(self.members)
+        if not others:
+            self.handle, self.grown_bytes = torch.cuda.graph_pool_handle(), 0
+        return others
 
     def lease(self) -> Lease:
         self.holder = weakref.ref(lease := Lease())

@@ -39,13 +39,13 @@ class Replayed:
         self.is_collective = captured.communicates  # so all ranks must add, or none
 
     def serves(self, seeds: frozenset[int], means: bool) -> bool:
-        return seeds <= self.seeds and means == self.means
+        return seeds <= self.seeds and (means == self.means or self.captured.call is not None)
 
     def forward(self, given: Mapping[Value, Tensor]) -> list[Tensor]:
         return list(self.captured.run(FORWARD, given).values())
 
     def backward(self, seeds: Mapping[int, Tensor], means: bool, adds: bool) -> dict[Value, Tensor]:
-        return self.captured.run(BACKWARD, seeds, adds)
+        return self.captured.run(BACKWARD, seeds, adds, means)
 
 
 Activations = Stepped | Replayed

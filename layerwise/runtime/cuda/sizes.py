@@ -1,0 +1,72 @@
+"""The CUDA graphs of a program whose sizes vary: one for each size that comes again, up to a bound."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from layerwise.graph.ir import Value
+from layerwise.runtime.cuda.pieces import capture_in_pieces
+from layerwise.runtime.cuda.pool import Captured, Pool
+from layerwise.runtime.execute.executor import Executor
+from layerwise.runtime.execute.gradients import Destinations
+
+MOST_GRAPHS = 512
+MOST_SIZES = 2048  # that are remembered
+GRAPH_BYTES = 4 * 2**20  # what the driver keeps on the device for a call's graphs; 2.6 MiB for a 12-layer Llama's
+SETTLED_CALLS = 32  # with no new size among them
+
+
+@dataclass
+class Sighting:
+    calls: int = 0
+    captured: dict[int, Captured] = field(default_factory=dict)  # by slot
+
+
+class SizedGraphs:
+    """It takes no collective, and the ranks need not decide alike."""
+
+    def __init__(self, pool: Pool, destinations: Destinations, memory_bytes: int) -> None:
+        self.pool, self.destinations, self.memory_bytes = pool, destinations, memory_bytes
+        self.seen: OrderedDict[Hashable, Sighting] = OrderedDict()  # the most recent last
+        self._source: tuple[Executor, list[int]] | None = None
+        self._familiar_calls = 0
+
+    def for_call(
+        self, sizes: Hashable, executor: Executor, given: Mapping[Value, Tensor], index: int, peak_bytes: int
+    ) -> Captured | None:
+        """The graphs in slot `index`, if the call has them or should get them now. `peak_bytes` is at its sizes."""
+        source = executor, [tensor.data_ptr() for value, tensor in given.items() if value.kind != "input"]
+        if source != self._source:
+            self._source = source
+            self.seen.clear()
+        sighting = self.seen[sizes] = self.seen.pop(sizes, None) or Sighting()
+        if len(self.seen) > MOST_SIZES:
+            self.seen.popitem(last=False)
+        self._familiar_calls = self._familiar_calls + 1 if sighting.calls else 0
+        sighting.calls += 1
+        if (captured := sighting.captured.get(index)) and captured.graphs:
+            return captured
+        if sighting.calls == 1 or executor.binder.slab_bytes or not self._has_room(executor, index, peak_bytes):
+            return None
+        slot = self.pool.slots[index]
+        if slot.size_bytes < peak_bytes - executor.program.fixed_bytes and not self._is_roomy(peak_bytes):
+            torch.cuda.empty_cache()  # which a capture cannot do for itself
+        before_bytes = slot.size_bytes
+        captured = sighting.captured[index] = capture_in_pieces(executor, given, self.destinations, slot)
+        if slot.size_bytes > before_bytes or all(other.captured for other in self.seen.values()):
+            torch.cuda.empty_cache()  # what the calls without graphs have left
+        return captured
+
+    def _is_roomy(self, peak_bytes: int) -> bool:
+        """Whether a call without graphs, which cannot use their memory, fits beside them."""
+        return 2 * max(peak_bytes, self.pool.size_bytes) <= self.memory_bytes
+
+    def _has_room(self, executor: Executor, index: int, peak_bytes: int) -> bool:
+        slot, count = self.pool.slots[index], sum(len(slot.members) for slot in self.pool.slots) + 1
+        own_bytes = max(peak_bytes, slot.size_bytes + executor.program.fixed_bytes)
+        fits = self.pool.size_bytes - slot.size_bytes + own_bytes + count * GRAPH_BYTES <= self.memory_bytes
+        lasts = self._is_roomy(peak_bytes) or self._familiar_calls >= SETTLED_CALLS  # or a new size would evict them
+        return fits and lasts and count <= MOST_GRAPHS and (index == 0 or self.pool.was_wanted(index))
