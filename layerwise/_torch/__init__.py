@@ -14,4 +14,5 @@ from layerwise._torch.fakes import *
 from layerwise._torch.kernels import *
 from layerwise._torch.memory import *
 from layerwise._torch.modules import *
+from layerwise._torch.symbols import *
 from layerwise._torch.tuning import *

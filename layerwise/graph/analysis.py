@@ -15,6 +15,7 @@ from layerwise.graph import blocks, labels, rules
 from layerwise.graph.ir import Autograd, Graph, Layer, Value, empty
 from layerwise.graph.local import Placed
 from layerwise.graph.rules import patterns
+from layerwise.graph.symbolic.sizes import formulas_in
 from layerwise.mesh import Mesh
 
 
@@ -23,23 +24,29 @@ def analyse(graph: Graph) -> None:
     layers = on_demand(live_layers(graph), graph)
     name_layers(layers)
     graph.layers = []
-    known: dict[Hashable, Layer] = {}
     for layer in layers:
         constant = not layer.random and all(v.kind == "constant" for v in layer.operands)
+        constant = constant and not formulas_in(layer.arguments)
         shared = not layer.random and all(v.shared and v.kind != "parameter" for v in layer.operands)
         for value in layer.results:
             if value.name and not constant:
                 raise CaptureError(f"layer '{layer.name}' computes on {value.name}, not on {graph.device}")
             value.kind, value.name, value.shared = "constant" if constant else "result", layer.name, shared
         (graph.constants if constant else graph.layers).append(layer)
-        if not constant:
-            twin = known.setdefault((layer.describe(), layer.grad_enabled, layer.autocast), layer)
-            if twin is layer:
-                rules.attach(layer)
-                layer.autograd = observe(layer, graph.device, graph.compact)
-            layer.rule, layer.has_rule, layer.autograd = twin.rule, twin.has_rule, twin.autograd
-            for index in layer.autograd.outputs:
-                layer.results[index].differentiable = True
+    describe_layers(graph)
+
+
+def describe_layers(graph: Graph) -> None:
+    """All that depends on the example's sizes."""
+    known: dict[Hashable, Layer] = {}
+    for layer in graph.layers:
+        twin = known.setdefault((layer.describe(), layer.grad_enabled, layer.autocast), layer)
+        if twin is layer:
+            rules.attach(layer)
+            layer.autograd = observe(layer, graph.device, graph.compact)
+        layer.rule, layer.has_rule, layer.autograd = twin.rule, twin.has_rule, twin.autograd
+        for index in layer.autograd.outputs:
+            layer.results[index].differentiable = True
     labels.resolve(graph)
     if graph.compact:
         save_masks(graph)

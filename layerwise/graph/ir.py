@@ -9,6 +9,7 @@ import torch
 
 from layerwise import _torch
 from layerwise.graph.factors import TRAITS, Rule, Trait
+from layerwise.graph.symbolic.sizes import Symbols
 
 
 @dataclass(eq=False)
@@ -141,6 +142,7 @@ class Graph:
     compact: bool = False  # layers save masks and small indices where they can
     second_updates: list[SecondUpdate] = field(default_factory=list)  # of buffers, in the user's `checkpoint` calls
     runs: list[BlockRun] = field(default_factory=list)
+    symbols: Symbols = field(default_factory=Symbols)
 
     def uses(self) -> Iterator[tuple[Value, Layer, int]]:
         for layer in self.layers:
@@ -154,6 +156,10 @@ def operator_name(op: Callable[..., Any]) -> str:
 
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
     dims = range(tensor.ndim)
+    if _torch.is_symbolic(tensor):  # by the example, since any order is right for every size
+        shape, strides = (list(map(_torch.hint_of, numbers)) for numbers in (tensor.shape, tensor.stride()))
+        with _torch.no_dispatch_modes():
+            tensor = torch.empty_strided(shape, strides, device="meta")
     if tensor.is_contiguous() or 0 in tensor.stride():
         return tuple(dims)
     return tuple(sorted(dims, key=lambda dim: (-tensor.stride()[dim], tensor.shape[dim] == 1)))
@@ -165,3 +171,10 @@ def empty(
     """A dense tensor in memory order `order`. Further dims, such as the replicas', lead."""
     lead = len(shape) - len(order)
     return torch.empty_permuted(shape, (*range(lead), *(dim + lead for dim in order)), dtype=dtype, device=device)
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim], step = step, step * (shape[dim] if _torch.hint_of(shape[dim]) else 1)
+    return strides

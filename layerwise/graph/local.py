@@ -17,6 +17,7 @@ from layerwise.graph.factors import ONCE, REPLICA, Arguments, Operand, Range, Sh
 from layerwise.graph.ir import Layer, Value
 from layerwise.graph.kernels import strides
 from layerwise.graph.layout import Layout, cut
+from layerwise.graph.symbolic.sizes import Sizes, at
 from layerwise.mesh import Axes, Mesh, chunks
 
 Split = tuple[str | None, ...]  # for each axis, the factor that it splits; None repeats the work
@@ -89,8 +90,10 @@ class Placed:
     def ranges(self, factor: str) -> tuple[Range, ...]:
         return chunks(self.sizes[factor], self.mesh.parts(self.axes.get(factor, ())))
 
-    def function(self, rank: int, device: torch.device, compact: bool = False, replay: bool = False) -> Function:
-        """Maps the rank's local operands to its local results.
+    def function(
+        self, rank: int, device: torch.device, compact: bool = False, replay: bool = False, sizes: Sizes = ()
+    ) -> Function:
+        """Maps the rank's local operands to its local results, in the example's call or in one with `sizes`.
 
         With `replay` it takes the other results after the operands, and gives the first only.
         """
@@ -99,10 +102,11 @@ class Placed:
         shard = self.shard(rank, compact, held if folded else 1)
         mute, casts = self._muted(rank), layer.autocast is not None and not rule.cheap
         count, arrange = len(layer.operands), strides.arranger(layer)
+        own_arguments = at(layer.arguments, sizes) if sizes else layer.arguments
 
         def one(given: Sequence[Tensor]) -> list[Tensor]:
             tensors = arrange(given)
-            arguments = SimpleNamespace(**operators.substitute(layer.arguments, Operand, lambda o: tensors[o.index]))
+            arguments = SimpleNamespace(**operators.substitute(own_arguments, Operand, lambda o: tensors[o.index]))
             if replay and rule.replay is not None:
                 return [rule.replay(arguments, tensors[count:])]
             with torch.autocast(device.type, layer.autocast, cache_enabled=False) if casts else nullcontext():

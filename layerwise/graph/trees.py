@@ -8,9 +8,23 @@ from typing import Any
 
 import torch
 
+from layerwise import _torch
 from layerwise.errors import CaptureError
 
-PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, range)
+PLAIN: tuple[type, ...] = (
+    type(None),
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    enum.Enum,
+    torch.dtype,
+    torch.device,
+    range,
+)
+PLAIN += _torch.SYMBOLIC  # while a call is captured
 
 
 class Same:

@@ -32,6 +32,7 @@ from layerwise.graph.capture.recomputed import second_updates
 from layerwise.graph.capture.sharing import refuse_shared_memory
 from layerwise.graph.capture.tracer import Tracer
 from layerwise.graph.ir import Graph, Value, memory_order
+from layerwise.graph.symbolic.calls import Varying
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Upcoming:
 
     apart: Collection[str] = ()  # the buffers that may differ by replica
     guards: Guards = field(default_factory=Guards)  # afterwards: while they hold, another capture would end alike
+    varying: Varying | None = None  # the numbers that later calls may have otherwise
 
 
 @without_collection()  # it makes many objects that stay, and each collection would go through them
@@ -60,7 +62,7 @@ def capture(
     watches: list[Watch] = []
 
     def run() -> Graph:
-        tracer = Tracer(_torch.fake_mode(), device)
+        tracer = Tracer(device, upcoming and upcoming.varying)
         watches.append(Watch(model, functools.partial(tracer.modules.__getitem__, -1)))
         apart = upcoming.apart if upcoming else ()
         try:
@@ -69,7 +71,7 @@ def capture(
             watches[-1].finish()
             if tracer.let_go():
                 forget_cached_fakes()
-        graph = replace(graph, compact=compact, layers=graph.layers.copy())
+        graph = tracer.symbolic.settle(replace(graph, compact=compact, layers=graph.layers.copy()))
         analyse(graph)
         return replace(graph, second_updates=second_updates(graph, tracer.checkpointed_writes, tracer.layers))
 
@@ -117,7 +119,7 @@ def trace(
         buffers = {
             b: replace(describe("buffer", name, b), shared=name not in apart) for name, b in model.named_buffers()
         }
-        firsts = trees.first_places(tensors)
+        firsts, skeleton = trees.first_places(tensors), tracer.symbolic.for_call(inputs, skeleton)
         declared = {index: tracer.declare(inputs[index], tensors[index]) for index in firsts}
         fake_call = trees.unflatten(skeleton, (declared[index] for index in firsts))
         fakes = {real: tracer.declare(value, real) for real, value in (parameters | buffers).items()}
@@ -125,7 +127,12 @@ def trace(
         for _, entries in containers:  # an enum's member, say
             shared = (value for _, value in entries if isinstance(value, (*trees.PLAIN, type)))
             watch.reach.keep(tuple(shared), "an argument")
-        with standing_in(model, fakes), listening(model, tracer, watch), watch.observing():
+        with (
+            standing_in(model, fakes),
+            tracer.symbolic.in_place(PACKAGES),
+            listening(model, tracer, watch),
+            watch.observing(),
+        ):
             output = call(model, *fake_call)
         output_skeleton, returned = edits.dismantle(output, containers, watch.reach)
         outputs = [tracer.value_of(tensor) for tensor in returned]

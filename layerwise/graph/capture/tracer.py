@@ -21,8 +21,10 @@ from layerwise.graph import operators
 from layerwise.graph.capture import functions, known, rewrites
 from layerwise.graph.capture.guards.observer import Unobserved
 from layerwise.graph.factors import Operand
-from layerwise.graph.ir import Layer, Value, memory_order, operator_name
+from layerwise.graph.ir import Layer, Value, dense_strides, memory_order, operator_name
 from layerwise.graph.kernels import grouped
+from layerwise.graph.symbolic.calls import Varying
+from layerwise.graph.symbolic.stand_ins import NoStandIns, StandIns
 
 CHECKPOINT = inspect.unwrap(torch.utils.checkpoint.checkpoint).__code__
 
@@ -55,10 +57,11 @@ class Record:
 
 
 class Tracer(_torch.TorchDispatchMode):
-    def __init__(self, fake_mode: _torch.FakeTensorMode, device: torch.device) -> None:
+    def __init__(self, device: torch.device, varying: Varying | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.fake_mode, self.device = fake_mode, device
-        self._results = _torch.FakeResults(fake_mode, device)
+        self.symbolic = StandIns(varying) if varying else NoStandIns()
+        self.fake_mode, self.device = self.symbolic.fake_mode, device
+        self._results = _torch.FakeResults(self.fake_mode, device)
         self.layers: list[Layer] = []
         self.strays: list[Value] = []  # real tensors that are neither arguments nor registered
         self.modules: list[str] = [""]  # the paths of the modules being called
@@ -74,12 +77,13 @@ class Tracer(_torch.TorchDispatchMode):
 
     def declare(self, value: Value, real: Tensor, device: torch.device | None = None) -> Tensor:
         """A fake tensor that stands for `real`."""
-        dense = torch.empty_permuted(value.shape, value.order, dtype=real.dtype, device="meta")
         if value.kind == "parameter":
+            dense = torch.empty_permuted(value.shape, value.order, dtype=real.dtype, device="meta")
             fake = _torch.fake_parameter(self.fake_mode, dense, device or self.device)
         else:
             with self.fake_mode:
-                fake = torch.empty_strided(value.shape, dense.stride(), dtype=real.dtype, device=device or self.device)
+                strides = dense_strides(value.shape, value.order)
+                fake = torch.empty_strided(value.shape, strides, dtype=real.dtype, device=device or self.device)
         self._own(fake.requires_grad_(real.requires_grad), value, real.requires_grad)
         self.declared[id(fake)] = real
         self._stand_ins[id(real)] = fake

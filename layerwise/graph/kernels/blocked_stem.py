@@ -35,7 +35,7 @@ def in_blocks(x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequenc
             n * step - size - pad for n, step, size, pad in zip(blocks, stride, tensor.shape[2:], before, strict=True)
         ]
         tensor = torch.constant_pad_nd(tensor.movedim(1, -1), [0, 0, before[1], after[1], before[0], after[0]])
-        tensor = tensor.reshape(len(tensor), blocks[0], stride[0], blocks[1], -1).transpose(2, 3).flatten(3)
+        tensor = tensor.reshape(tensor.shape[0], blocks[0], stride[0], blocks[1], -1).transpose(2, 3).flatten(3)
         return (
             torch.constant_pad_nd(tensor, [0, in_lanes(tensor.shape[3]) - tensor.shape[3]]).contiguous().movedim(-1, 1)
         )

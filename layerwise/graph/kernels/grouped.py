@@ -52,7 +52,7 @@ def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, 
     return to_input, grouped_outer(input, gradient, ends), None
 
 
-grouped_mm.register_fake(lambda input, weight, ends: input.new_empty(len(input), weight.shape[2]))
+grouped_mm.register_fake(lambda input, weight, ends: input.new_empty(input.shape[0], weight.shape[2]))
 grouped_outer.register_fake(lambda left, right, ends: left.new_empty(len(ends), left.shape[1], right.shape[1]))
 grouped_mm.register_autograd(backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
 

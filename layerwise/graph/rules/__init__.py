@@ -9,6 +9,7 @@ from layerwise.errors import LayerwiseError
 from layerwise.graph.factors import RULES, Rule, Span, spans
 from layerwise.graph.ir import Layer
 from layerwise.graph.rules import elementwise
+from layerwise.graph.symbolic.sizes import formulas_in
 
 for family in pkgutil.iter_modules(__path__):  # each registers its rules
     importlib.import_module(f"{__name__}.{family.name}")
@@ -30,6 +31,8 @@ def attach(layer: Layer) -> None:
         raise refusal(layer, f"returns {type(rule).__name__}, not a Rule or None")
     if rule is not None:
         measure(layer, rule)
+        if not rule.any_size and formulas_in([layer.arguments, [value.shape for value in layer.operands]]):
+            rule.local = None  # it may hold the example's sizes, and such a layer is never split
         layer.rule, layer.has_rule = rule, True
 
 

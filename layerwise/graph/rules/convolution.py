@@ -28,7 +28,9 @@ def describe(a: Arguments, shape: tuple[int, ...], windows: list[Span], local: L
     operands = present((a.input, ["sample", taken, *windows]), (a.weight, [*weight, *kernel]), (a.bias, [given]))
     flops = 2 * math.prod(a.input.shape if transposed else shape) * math.prod(a.weight.shape[1:])
     legal = holds_at_least({w.factor: (w, size, 1) for w, size in zip(windows, a.input.shape[2:], strict=True)})
-    return Rule(operands, [["sample", given, *factors]], local, flops=flops, sizes=sizes, legal=legal)
+    return Rule(
+        operands, [["sample", given, *factors]], local, flops, sizes=sizes, legal=legal, any_size=not transposed
+    )
 
 
 def local_groups(shard: Shard, groups: int) -> int:

@@ -138,6 +138,6 @@ def cross_entropy(a: Arguments, shapes: Shapes) -> Rule | None:
         positions, classes, dtype = position_dims(a.self.ndim), a.self.shape[1], wide(a.self.dtype)
         described.operands = {**described.operands, a.self: [positions[0], "channel", *positions[1:]]}
         shape = (*a.target.shape, 4 if a.label_smoothing else 3)
-        described.local = local
+        described.local, described.any_size = local, True
         described.two_pass = TwoPass(named(["channel"]), shape, [*positions, None], dtype, measure, finish)
     return described

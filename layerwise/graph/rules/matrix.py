@@ -44,7 +44,8 @@ def linear(a: Arguments, shapes: Shapes) -> Rule | None:
     lead = leading(a.input.ndim - 1)
     bias = a.bias and broadcast(a.bias, shapes[0], [*lead, "channel"])
     operands = present((a.input, [*lead, "reduce"]), (a.weight, ["channel", "reduce"]), (a.bias, bias))
-    return Rule(operands, [[*lead, "channel"]], in_whole_lanes, flops=2 * math.prod(shapes[0]) * a.weight.shape[1])
+    flops = 2 * math.prod(shapes[0]) * a.weight.shape[1]
+    return Rule(operands, [[*lead, "channel"]], in_whole_lanes, flops, any_size=True)
 
 
 @rule(aten.addmm.default, aten.baddbmm.default, aten.mm.default, aten.bmm.default, aten.matmul.default)

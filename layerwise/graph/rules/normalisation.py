@@ -80,13 +80,15 @@ def batch_norm(a: Arguments, shapes: Shapes) -> Rule:
         mixed, (shapes[1][0], 3), ["channel", None], wide(a.input.dtype), measure, finish, a.across_replicas
     )
     results: list[Dims] = [dims, *[["channel"]] * (len(shapes) - 1)]
-    return Rule(with_running_statistics(a, dims), results, with_plain_strides, two_pass=two_pass, replay=replay)
+    return Rule(
+        with_running_statistics(a, dims), results, with_plain_strides, two_pass=two_pass, replay=replay, any_size=True
+    )
 
 
 @rule(aten.batch_norm.default, traits=["batch_norm", "long_sums", "fresh"])
 def batch_norm_in_eval_mode(a: Arguments, shapes: Shapes) -> Rule:
     dims = channel_dims(a.input.ndim)
-    return Rule(with_running_statistics(a, dims), [dims], with_plain_strides)
+    return Rule(with_running_statistics(a, dims), [dims], with_plain_strides, any_size=True)
 
 
 def affine(normalised: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:

@@ -33,7 +33,7 @@ def simplify(graph: Graph) -> None:
         middle = source(layer)
         if middle is not None and middle.op is RESHAPE:
             reshape(layer, middle.operands[0], layer.results[0])
-        elif middle is not None and uses[middle.results[0]] == 1:
+        elif middle is not None and uses[middle.results[0]] == 1 and not graph.symbols.used:  # these go by the sizes
             unmerge_projection(middle, layer, uses)
             unmerge_transpose(middle, layer, uses)
         uses.update(layer.operands if middle is not None and middle.op is RESHAPE else ())

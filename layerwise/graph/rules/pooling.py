@@ -17,6 +17,8 @@ def pool(a: Arguments, count: int) -> Rule:
             output = compact_pool.MaxPool.apply(a.self, window)
         else:
             (output,) = shard.call(a)
+        if not shard.split:
+            return output
         ends = zip(spans, shard.boxes[0][-count:], strict=True)
         return crop(output, [shard.ranges[s.factor][0] - low // s.step for s, (low, _) in ends], shard.shapes[0])
 
@@ -29,7 +31,8 @@ def pool(a: Arguments, count: int) -> Rule:
     fewest = kernel if count == 3 and not is_max else [1] * count  # avg_pool3d refuses less than a kernel
     legal = holds_at_least({s.factor: (s, n, k) for s, n, k in zip(spans, a.self.shape[-count:], fewest, strict=True)})
     lead = image_dims(a.self.ndim, count)
-    return Rule({a.self: [*lead, *spans]}, [[*lead, *SPATIAL[count]]], local, legal=legal, window=math.prod(kernel))
+    results = [[*lead, *SPATIAL[count]]]
+    return Rule({a.self: [*lead, *spans]}, results, local, legal=legal, window=math.prod(kernel), any_size=True)
 
 
 def adaptive_average(a: Arguments, shape: tuple[int, ...], count: int) -> Rule:

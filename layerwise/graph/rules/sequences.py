@@ -68,7 +68,8 @@ def recurrent(a: Arguments, shapes: Shapes) -> Rule:
     steps: Dims = ["sample", None, None] if a.batch_first else [None, "sample", None]
     state: Dims = [None, "sample", None]
     flops = 2 * math.prod(a.input.shape[:2]) * sum(math.prod(p.shape) for p in a.params if p.ndim == 2)
-    return Rule({a.input: steps} | dict.fromkeys(states(a), state), [steps, *[state] * (len(shapes) - 1)], local, flops)
+    results = [steps, *[state] * (len(shapes) - 1)]
+    return Rule({a.input: steps} | dict.fromkeys(states(a), state), results, local, flops, any_size=True)
 
 
 @rule(aten.lstm_cell.default, aten.gru_cell.default, aten.rnn_tanh_cell.default, aten.rnn_relu_cell.default)

@@ -45,6 +45,8 @@ class Origin(enum.Enum):
 def origin_of(filename: str) -> Origin:
     if filename.startswith(_torch.FOLDER):
         inner = filename.removeprefix(_torch.FOLDER)
+        if inner in _torch.SYMBOL_FILES:  # they call SymPy, which has caches
+            return Origin.HOUSEKEEPING
         return (
             Origin.READ
             if inner.startswith(TORCH_WITH_SETTINGS) and inner != "nn/modules/module.py"

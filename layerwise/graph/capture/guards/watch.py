@@ -66,7 +66,7 @@ class Watch:
         lasts = (
             place for place in reach.places.values() if not any(map(is_fake, place.views[-1:] and place.views[-1]))
         )
-        self._places = [place for place in lasts if place.guarded]
+        self._places = [place for place in lasts if place.guarded and type(place.first) not in _torch.SYMBOLIC]
         for place in reach.places.values():
             place.first = None
         self._caches = [(reach.name_of(function), function) for function in reach.caches.values()]
@@ -104,7 +104,7 @@ class Watch:
 
 
 def is_fake(item: object) -> bool:
-    return type(item) is _torch.FakeTensor
+    return type(item) in (_torch.FakeTensor, *_torch.SYMBOLIC)
 
 
 def is_vague(place: Place) -> bool:
