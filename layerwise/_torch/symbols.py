@@ -43,11 +43,11 @@ class SymbolTable:
         claims += [claim.expr for some in env.deferred_runtime_asserts.values() for claim in some]
         if any(str(symbol) not in names for claim in claims for symbol in claim.free_symbols):
             return [f"n[{index}] == {number!r}" for index, number in enumerate(self.example)]
-        found = [renamed(printed(claim), names) for claim in claims]
+        found = []
         for symbol, bounds in env.var_to_range.items():
             ends = (">=", bounds.lower), ("<=", bounds.upper)
             found += [f"{names[str(symbol)]} {s} {end}" for s, end in ends if end.is_Integer and str(symbol) in names]
-        return list(dict.fromkeys(found))
+        return list(dict.fromkeys([*found, *(renamed(printed(claim), names) for claim in claims)]))
 
 
 def formula_of(number: Any) -> str | None:

@@ -1,7 +1,7 @@
 """The layer graph: one replica's call of the model, with no mutation left in it."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -142,6 +142,7 @@ class Graph:
     compact: bool = False  # layers save masks and small indices where they can
     second_updates: list[SecondUpdate] = field(default_factory=list)  # of buffers, in the user's `checkpoint` calls
     runs: list[BlockRun] = field(default_factory=list)
+    parameter_blocks: Mapping[str, Hashable] | None = None  # if they must be as another graph of the model has them
     symbols: Symbols = field(default_factory=Symbols)
 
     def uses(self) -> Iterator[tuple[Value, Layer, int]]:

@@ -1,9 +1,10 @@
 """A layer under one split: the layouts that it takes and gives, and the function that a rank runs."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -90,10 +91,14 @@ class Placed:
     def ranges(self, factor: str) -> tuple[Range, ...]:
         return chunks(self.sizes[factor], self.mesh.parts(self.axes.get(factor, ())))
 
-    def function(
-        self, rank: int, device: torch.device, compact: bool = False, replay: bool = False, sizes: Sizes = ()
-    ) -> Function:
-        """Maps the rank's local operands to its local results, in the example's call or in one with `sizes`.
+    def at(self, sizes: Sizes) -> "Placed":
+        """With the arguments of one call. It shares the example's layouts, since such a layer is not cut."""
+        placed = copy.copy(self)
+        vars(placed)["layer"] = replace(self.layer, arguments=at(self.layer.arguments, sizes))
+        return placed
+
+    def function(self, rank: int, device: torch.device, compact: bool = False, replay: bool = False) -> Function:
+        """Maps the rank's local operands to its local results.
 
         With `replay` it takes the other results after the operands, and gives the first only.
         """
@@ -102,11 +107,10 @@ class Placed:
         shard = self.shard(rank, compact, held if folded else 1)
         mute, casts = self._muted(rank), layer.autocast is not None and not rule.cheap
         count, arrange = len(layer.operands), strides.arranger(layer)
-        own_arguments = at(layer.arguments, sizes) if sizes else layer.arguments
 
         def one(given: Sequence[Tensor]) -> list[Tensor]:
             tensors = arrange(given)
-            arguments = SimpleNamespace(**operators.substitute(own_arguments, Operand, lambda o: tensors[o.index]))
+            arguments = SimpleNamespace(**operators.substitute(layer.arguments, Operand, lambda o: tensors[o.index]))
             if replay and rule.replay is not None:
                 return [rule.replay(arguments, tensors[count:])]
             with torch.autocast(device.type, layer.autocast, cache_enabled=False) if casts else nullcontext():

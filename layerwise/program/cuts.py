@@ -4,7 +4,7 @@ A cut stores what crosses it, and reads that again. So it moves from a block's e
 """
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from layerwise.program.tasks import BOUNDARIES, Backward, Compute, Forward, Prog
 
 FEWEST_LAYERS = 8  # of a region: a step without CUDA graphs pays Python for each
 FLOPS_PER_FREE_BYTE = 5000  # of a block's forward; on a GPU, so much traffic adds about 1% to its whole step
+BESIDE = 6  # tasks
 NEARBY_KERNELS = 3  # such as the three projections that share a normalisation
 FREE_SHARE = 1 / 32  # of the block's largest tensor: statistics and the like may always cross
 
@@ -27,6 +28,17 @@ def block_numbers(graph: Graph) -> dict[Layer, Hashable]:
             for index, block in enumerate(run.blocks(graph.layers)[: run.repeats - run.repeats % together]):
                 numbers |= dict.fromkeys(block, (run.start, index // together))
     return numbers
+
+
+def parameter_blocks(graph: Graph) -> Mapping[str, Hashable]:
+    """The block of each parameter that only one uses, by name. Buckets line up with these."""
+    if graph.parameter_blocks is not None:
+        return graph.parameter_blocks
+    numbers, found = block_numbers(graph), dict[str, Hashable]()
+    for value, layer, _ in graph.uses():
+        if value.kind == "parameter":
+            found[value.name] = own if (own := numbers.get(layer)) == found.get(value.name, own) else None
+    return found
 
 
 def block_edges(graph: Graph, tasks: Sequence[Task]) -> dict[int, Hashable]:
@@ -58,7 +70,11 @@ def block_cuts(program: Program, tasks: Sequence[Task]) -> set[Task]:
     ends, traffic, cuts = [0, *edges, len(tasks)], added_traffic(program, tasks), set()
     stops = np.cumsum([0, *(isinstance(task, BOUNDARIES) for task in tasks)])
     for before, edge, after in zip(ends, ends[1:], ends[2:], strict=False):
-        if not stops[before] < stops[edge] < stops[after]:  # else their collectives repeat with the blocks
+        # Boundaries repeat with the blocks, so there is no need of a cut between two, or beside one.
+        if (
+            not stops[before] < stops[edge] < stops[after]
+            and stops[max(edge - BESIDE, 0)] == stops[edge : edge + BESIDE][-1]
+        ):
             layers = blocks[edges[edge]]
             free_bytes = sum(layer.rule.flops for layer in layers) / FLOPS_PER_FREE_BYTE
             free_bytes += FREE_SHARE * max(layer.results[0].size_bytes for layer in layers)

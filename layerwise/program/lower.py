@@ -1,5 +1,6 @@
 """Lowers placed layers to a program: forward, backward, and the transfers between them."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -8,6 +9,7 @@ from layerwise.graph.ir import Value
 from layerwise.graph.layout import Layout, home, replica_axes, stored
 from layerwise.graph.local import Placed, share
 from layerwise.program import transfers
+from layerwise.program.cuts import block_numbers, parameter_blocks
 from layerwise.program.routes import route
 from layerwise.program.stores import Stores
 from layerwise.program.tasks import (
@@ -47,7 +49,7 @@ class Lowering:
         used = {value for step in steps for value in step.layer.operands}.union(graph.outputs)
         self.counters = {final: b for b, final in graph.updates if is_counter(b, final) and final not in used}
         self.steps = [step for step in steps if step.layer.results[0] not in self.counters]
-        self.tasks = program.forward
+        self.tasks, self.blocks = program.forward, parameter_blocks(program.source)
         self.sources: dict[Value, tuple[Slot, Layout]] = {}
         self.moved: dict[tuple[Value, Layout], Slot] = {}
         self.forwards: dict[Placed, Forward] = {}
@@ -97,7 +99,7 @@ class Lowering:
 
     def forward(self) -> None:
         needs = [need for step in self.steps for need in self.gathers[step] if need]
-        gatherer = Gatherer(self.tasks, needs, self.cast)
+        gatherer = Gatherer(self.tasks, needs, self.cast, self.blocks)
         for step in self.steps:
             layer = step.layer
             wanted = zip(layer.operands, step.operands, self.gathers[step], strict=True)
@@ -155,14 +157,14 @@ class Lowering:
                 self.add_term(value, layout, program.output_gradients[index])
         live = self.live_steps()
         needs = [need for step in live for i, need in enumerate(self.gathers[step]) if need and saves(step, i)]
-        gatherer, buckets = Gatherer(self.tasks, needs, self.cast), Buckets(self.tasks)
+        gatherer, buckets = Gatherer(self.tasks, needs, self.cast, self.blocks), Buckets(self.tasks)
         waiting = Counter(step.layer.operands[i].stored for step in live for i in step.layer.autograd.trained)
         # A parameter that an elementwise layer uses may get, as one term, the very tensor that another layer gets.
         elementwise = (step.layer for step in live if not (step.layer.rule.flops or step.layer.rule.two_pass))
         entangled = {value.stored for value in (*graph.outputs, *(v for x in elementwise for v in x.operands))}
-        stores = Stores(program, self.tasks)
+        stores, ends = Stores(program, self.tasks, self.blocks), self.block_ends(live)
         for step in live:
-            self.differentiate(step, gatherer)
+            later = self.differentiate(step, gatherer)
             for index in step.layer.autograd.trained:
                 value = step.layer.operands[index].stored
                 waiting[value] -= 1
@@ -172,6 +174,14 @@ class Lowering:
                     local = step.result_gradients[0].elements, step.operand_gradients[index].elements
                     fresh = (rule.flops or rule.two_pass) and local[0] != local[1] and value not in entangled
                     self.reduce(value, buckets, stores, may_alias=not fresh)
+            # Beside a library's kernel, a region can end at no cost.
+            for term in later if step.layer.fusible else ():
+                self.add_term(*term)
+            if step in ends:
+                buckets.align()
+                stores.align()
+            for term in () if step.layer.fusible else later:
+                self.add_term(*term)
         for value in dict.fromkeys(value.stored for value in list(self.terms) if value.kind == "parameter"):
             self.reduce(value, buckets, stores, may_alias=True)
         for value in graph.inputs:
@@ -191,7 +201,21 @@ class Lowering:
                 reached.update(layer.operands[index] for index in layer.autograd.trained)
         return live
 
-    def differentiate(self, step: Placed, gatherer: Gatherer) -> None:
+    def block_ends(self, live: list[Placed]) -> set[Placed]:
+        """Where the parameters of one block give way to another's: at the layers' own edge, if there is one."""
+        numbers, ends, block, since = block_numbers(self.program.source), set(), None, list[Placed]()
+        for step in live:
+            for name in [value.name for value in step.layer.operands if value.kind == "parameter"][:1]:
+                if since and self.blocks.get(name) != block:
+                    pairs = itertools.pairwise([*since, step])
+                    edges = (a for a, b in pairs if numbers.get(a.layer) != numbers.get(b.layer))
+                    ends.add(next(edges, since[0]) if since[0].layer.fusible else since[0])
+                block, since = self.blocks.get(name), []
+            since.append(step)
+        return ends
+
+    def differentiate(self, step: Placed, gatherer: Gatherer) -> list[tuple[Value, Layout, Slot]]:
+        """Returns the terms that are yet to be added to gradients: all but the parameters'."""
         layer, forward, autograd = step.layer, self.forwards[step], step.layer.autograd
         seeds = tuple(index for index in autograd.outputs if layer.results[index] in self.terms)
         gradients = [self.gradient(layer.results[index], step.result_gradients[index]) for index in seeds]
@@ -205,8 +229,13 @@ class Lowering:
             slot.view_of = gradients[0] if fits and "passes_gradient" in layer.traits else None
             writes.append(slot)
         self.tasks.append(Backward([forward.writes[-1], *saved, *gradients], writes, step, seeds))
-        for index, slot in zip(autograd.trained, writes, strict=True):
-            self.add_term(layer.operands[index], step.operand_gradients[index], slot)
+        terms = [
+            (layer.operands[i], step.operand_gradients[i], w) for i, w in zip(autograd.trained, writes, strict=True)
+        ]
+        for term in terms:
+            if term[0].kind == "parameter":
+                self.add_term(*term)
+        return [term for term in terms if term[0].kind != "parameter"]
 
     def reduce(self, parameter: Value, buckets: Buckets, stores: Stores, may_alias: bool) -> None:
         """Sends a parameter's finished gradient to where the parameter is stored, as the mean over replicas."""

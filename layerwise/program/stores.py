@@ -6,13 +6,17 @@ A store overwrites the bucket or adds to it, so an earlier micro-batch's gradien
 mean does no harm to what is a mean already, so `no_sync` only has to skip it.
 """
 
-from collections.abc import Hashable
+from collections import Counter
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from layerwise.graph.ir import Value
 from layerwise.program.routes import Hop
 from layerwise.program.tasks import Mean, Move, Program, Slot, Store, Task
-from layerwise.program.transfers import BUCKET_BYTES, FIRST_BUCKET_BYTES
+from layerwise.program.transfers import BUCKET_BYTES, FIRST_BUCKET_BYTES, ends_with_block
+
+# Of all gradients, what one of equal blocks may keep for a single store. Each store ends a region.
+BLOCK_SHARE = 1 / 12
 
 
 class Finished(NamedTuple):
@@ -22,16 +26,28 @@ class Finished(NamedTuple):
 
 
 class Stores:
-    def __init__(self, program: Program, tasks: list[Task]) -> None:
+    def __init__(self, program: Program, tasks: list[Task], blocks: Mapping[str, Hashable]) -> None:
         self.program, self.tasks = program, tasks
         self.open: dict[Hashable, list[Finished]] = {}
         self.link_started = False
+        self.block_bytes: Counter[Hashable] = Counter()  # since the last block's edge
+        self.blocks = blocks
+        trained_bytes = sum(program.given[v].size_bytes for v in program.graph.parameters if v.differentiable)
+        self.block_limit_bytes = max(BUCKET_BYTES, BLOCK_SHARE * trained_bytes)
 
     def add(self, parameter: Value, slot: Slot, mean: Hop | None = None) -> None:
         key = mean and mean.axes, parameter.dtype
         self.open.setdefault(key, []).append(Finished(parameter, slot, mean))
-        if self._size_bytes(key) >= (FIRST_BUCKET_BYTES if mean and not self.link_started else BUCKET_BYTES):
+        self.block_bytes[key] += self.program.given[parameter].size_bytes
+        limit_bytes = BUCKET_BYTES if self.blocks.get(parameter.name) is None else self.block_limit_bytes
+        if self._size_bytes(key) >= (FIRST_BUCKET_BYTES if mean and not self.link_started else limit_bytes):
             self._close(key)
+
+    def align(self) -> None:
+        """At a block's edge."""
+        for key in [key for key in self.open if ends_with_block(self._size_bytes(key), self.block_bytes[key])]:
+            self._close(key)
+        self.block_bytes.clear()
 
     def flush(self) -> None:
         for key in list(self.open):

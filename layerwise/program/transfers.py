@@ -1,7 +1,7 @@
 """Emits the tasks that move tensors between layouts, alone or many to a collective."""
 
-from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from layerwise.graph.ir import Value
@@ -13,6 +13,14 @@ from layerwise.program.tasks import Collective, Move, Pack, Slot, Task, Unpack, 
 BUCKET_BYTES = 25 * 2**20  # DDP's
 FIRST_BUCKET_BYTES = 2**20  # small, so that the link starts early
 IN_FLIGHT = 2  # buckets whose send buffers may be alive at once
+
+
+def ends_with_block(size_bytes: float, block_bytes: float) -> bool:
+    """Whether an open bucket closes at a block's edge, so that equal blocks have equal buckets.
+
+    Small blocks share one, for as long as another fits in.
+    """
+    return 2 * block_bytes > BUCKET_BYTES or size_bytes + block_bytes > BUCKET_BYTES
 
 
 def bundle_key(move: Move) -> Hashable:
@@ -60,6 +68,7 @@ class Buckets:
     def __init__(self, tasks: list[Task], first_bytes: int = FIRST_BUCKET_BYTES) -> None:
         self.tasks, self.limit_bytes = tasks, first_bytes
         self.open: dict[Hashable, list[Parcel]] = {}
+        self.block_bytes: Counter[Hashable] = Counter()  # since the last block's edge
         self.sent: deque[tuple[Unpack, list[Parcel]]] = deque()
         self.final: list[tuple[Unpack, list[Parcel]]] = []  # all-reduces hold no extra memory, so they wait
 
@@ -71,8 +80,16 @@ class Buckets:
         key = bundle_key(Move(parcel.value, hop)), hop.kind == "all_reduce" and len(parcel.hops) == 1
         bucket = self.open.setdefault(key, [])
         bucket.append(parcel)
+        self.block_bytes[key] += parcel.slot.size_bytes
         if hop.kind == "local" or sum(p.slot.size_bytes for p in bucket) >= self.limit_bytes:
             self._send(key)
+
+    def align(self) -> None:
+        """At a block's edge."""
+        block_bytes, self.block_bytes = self.block_bytes, Counter()
+        for key in list(self.open):
+            if key in self.open and ends_with_block(sum(p.slot.size_bytes for p in self.open[key]), block_bytes[key]):
+                self._send(key)
 
     def flush(self) -> None:
         while self.open or self.sent:
@@ -106,18 +123,23 @@ class Buckets:
 class Gatherer:
     """Brings stored parameters into the layouts that layers need, a bucket ahead of their use."""
 
-    def __init__(self, tasks: list[Task], needs: Sequence[Move], source: Callable[[Value], Slot]) -> None:
+    def __init__(
+        self, tasks: list[Task], needs: Sequence[Move], source: Callable[[Value], Slot], blocks: Mapping[str, Hashable]
+    ) -> None:
         self.tasks, self.source = tasks, source
         self.buckets: list[list[Move]] = []
         self.bucket_of: dict[Move, int] = {}
-        size_bytes = float(BUCKET_BYTES)
+        size_bytes, block, block_bytes = float(BUCKET_BYTES), None, 0
         for need in dict.fromkeys(needs):
-            if size_bytes >= (BUCKET_BYTES if len(self.buckets) != 1 else FIRST_BUCKET_BYTES):
+            is_full = size_bytes >= (BUCKET_BYTES if len(self.buckets) != 1 else FIRST_BUCKET_BYTES)
+            at_edge, block = blocks.get(need.value.name) != block, blocks.get(need.value.name)
+            if is_full or (at_edge and ends_with_block(size_bytes, block_bytes)):
                 self.buckets.append([])
                 size_bytes = 0
             self.buckets[-1].append(need)
             self.bucket_of[need] = len(self.buckets) - 1
-            size_bytes += need.hop.target.elements * need.value.dtype.itemsize
+            need_bytes = need.hop.target.elements * need.value.dtype.itemsize
+            size_bytes, block_bytes = size_bytes + need_bytes, need_bytes + block_bytes * (not at_edge)
         self.started: list[list[Unpack]] = []
         self.arrived: dict[Move, Slot] = {}
 

@@ -62,7 +62,7 @@ def capture(
     watches: list[Watch] = []
 
     def run() -> Graph:
-        tracer = Tracer(device, upcoming and upcoming.varying)
+        tracer = Tracer(device, upcoming.varying if upcoming else None)
         watches.append(Watch(model, functools.partial(tracer.modules.__getitem__, -1)))
         apart = upcoming.apart if upcoming else ()
         try:

@@ -154,7 +154,8 @@ def batch_norm(a: dict[str, Any], result: Tensor, across_replicas: bool) -> OpCa
 
 def box_of(view: Tensor, base: Tensor) -> tuple[list[int], tuple[int, ...]] | None:
     """Where `view` starts in each dim of `base`, and its length there, if it is plain slices of the dims in order."""
-    starts, lengths, offset = [0] * base.ndim, [1] * base.ndim, view.storage_offset()
+    offset: Any = view.storage_offset()
+    starts, lengths = [0] * base.ndim, [1] * base.ndim
     long_dims = [dim for dim, size in enumerate(base.shape) if size > 1]
     for dim in sorted(long_dims, key=base.stride, reverse=True):
         starts[dim], offset = offset // base.stride(dim), offset % base.stride(dim)

@@ -49,7 +49,7 @@ class Varying(NamedTuple):
         ]
         sizes = "".join(f"n[{place}], " for place in places)
         read = evaluator(f"lambda e: ({sizes}) if n == ({''.join(f'{each}, ' for each in wanted)}) else None")
-        return lambda numbers: read(numbers)(self.example)  # type: ignore[no-any-return]
+        return lambda numbers: read(numbers)(self.example)
 
 
 def can_vary(number: object) -> bool:

@@ -61,7 +61,8 @@ class TestClosedForms:
 def test_gradients_travel_in_buckets_that_start_small():
     program, _ = program_for(mlp([512] * 61, BATCH), 2, strategy="data")
     sizes = [task.size_bytes for task in program.backward if isinstance(task, Collective)]
-    assert sizes == [FIRST_BUCKET_BYTES, BUCKET_BYTES, BUCKET_BYTES, 9 * 2**20]
+    assert sizes[0] == FIRST_BUCKET_BYTES and sum(sizes) == 60 * 2**20 and len(sizes) == 4
+    assert all(BUCKET_BYTES - 4 * 2**20 < size <= BUCKET_BYTES for size in sizes[1:3])  # they end with a block
 
 
 @pytest.mark.parametrize("fragments", [1, 3])
