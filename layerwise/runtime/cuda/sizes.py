@@ -42,7 +42,7 @@ class SizedGraphs:
         if source != self._source:
             self._source = source
             self.seen.clear()
-        sighting = self.seen[sizes] = self.seen.pop(sizes, None) or Sighting()
+        sighting = self.seen[sizes] = self.seen.pop(sizes, Sighting())
         if len(self.seen) > MOST_SIZES:
             self.seen.popitem(last=False)
         self._familiar_calls = self._familiar_calls + 1 if sighting.calls else 0
