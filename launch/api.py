@@ -176,7 +176,7 @@ def make_plan(
         host_bytes=options.host_bytes(cluster.per_node) * (cluster.device.kind == "cuda"),
     )
     try:
-        graph = capture(model, args, kwargs, device, compact=options.compact)
+        graph = capture(model, args, kwargs, device, compact=options.compact, outputs=options.outputs)
     except CaptureError as error:
         if error.failed and (dry or not (args or kwargs)):
             raise LayerwiseError(

@@ -30,6 +30,7 @@ class Options:
     fragments: int | None = None
     measure: bool | None = None
     candidates: int = MOST_SPLITS
+    outputs: list[str | int] | None = None
 
     @staticmethod
     def parse(given: Mapping[str, Any], ranks: int, others: tuple[str, ...] = ()) -> "Options":
@@ -45,6 +46,8 @@ class Options:
             for name in ("memory", "host_memory")
             if name in values and values[name] != 0
         }
+        if "outputs" in values:
+            values["outputs"] = output_keys(values["outputs"])
         options = Options(**values)
         strategies.strategy(options.strategy)
         strategies.check_pins(options.pin, ranks)
@@ -75,3 +78,11 @@ class Options:
         if self.host_memory is not None:
             return self.host_memory
         return usable_bytes() // 2 // per_node
+
+
+def output_keys(given: Any) -> list[str | int]:
+    """In one order, so that a plan's compare equal. A lone key needs no tuple."""
+    keys = list(given) if isinstance(given, list | tuple | set | frozenset) else [given]
+    if not keys or any(type(key) not in (str, int) for key in keys):
+        raise LayerwiseError(f'`outputs` must be keys or positions, such as ("loss",) or (0, 2), not {given!r:.80}.')
+    return sorted(set(keys), key=repr)

@@ -41,6 +41,13 @@ def no_module():
 
 def broken():
     return 1 / 0
+
+class Pair(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x), self[1](x)
+
+def pair():
+    return Pair(*linear())
 """
 
 

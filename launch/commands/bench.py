@@ -15,6 +15,7 @@ from torch import nn
 
 from layerwise import progress
 from layerwise.errors import LayerwiseError
+from layerwise.graph.capture.selection import selected
 from layerwise.launch import job
 from layerwise.launch.commands import flags
 from layerwise.launch.commands.terminal import print_plan
@@ -128,7 +129,7 @@ def race(
     with source.autocast(device):
         parallel = job.wrap(plain, source.example(device), options)
     plan, optimizer = parallel.plan, job.optimizer_name(parallel, options)
-    call = source.example(device, parallel.replica)
+    call, keys = source.example(device, parallel.replica), plan.options.get("outputs")
 
     def warm_up(entrant: Entrant, model: nn.Module, start: float) -> None:
         fused = entrant.name != "fsdp2" or optimizer == "adamw"  # DTensor has no fused SGD
@@ -137,7 +138,7 @@ def race(
         def step() -> None:
             with source.autocast(device):
                 output = model(*call[0], **call[1])
-            loss_of(output).backward()
+            loss_of(selected(output, keys)).backward()
             updater.step()
             updater.zero_grad()
 

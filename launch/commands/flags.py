@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -47,6 +48,7 @@ def _planning(
     fragments: Annotated[int | None, _flag("Pipelined parts of a batch. Default: chosen.", "N")] = None,
     measure: Annotated[bool | None, _flag("Time layers on this machine.", None, "--measure/--no-measure")] = None,
     candidates: Annotated[int | None, _flag("Most splits to try for a layer.", "N")] = None,
+    outputs: Annotated[list[str] | None, _flag("The only outputs that training reads, as in loss.", "KEYS")] = None,
 ) -> None:
     """Its signature is the options of `parallelize`, as flags."""
 
@@ -61,6 +63,8 @@ def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
         options = {name: value for name in planning if (value := values.pop(name, None)) is not None}
         if pins := options.pop("pin", None):
             options["pin"] = parse_pins(pins)
+        if keys := options.pop("outputs", None):
+            options["outputs"] = parse_outputs(keys)
         if source:
             values["source"] = _source(*map(values.pop, source))
         command(options=options, **values)
@@ -69,6 +73,13 @@ def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
+
+
+def parse_outputs(texts: list[str]) -> list[str | int]:
+    keys = [key.strip() for text in texts for key in text.split(",")]
+    if not all(keys):
+        raise LayerwiseError("--outputs has an empty key. Write keys or positions, as in loss or 0,2.")
+    return [int(key) if re.fullmatch("-?[0-9]{1,9}", key) else key for key in keys]
 
 
 def parse_pins(texts: list[str]) -> dict[str, dict[str, int]]:

@@ -76,7 +76,9 @@ def run_rank(plan: Plan, model: nn.Module, args: Any, kwargs: Any, device: torch
     """Runs the busiest rank. Only its shards are allocated, with small random numbers, so the results mean nothing."""
     builder = ProgramBuilder(adopt(plan, model, plan.ranks, {}, Options()))
     try:
-        program = builder(capture(model, args, kwargs, device, compact=plan.compact))
+        program = builder(
+            capture(model, args, kwargs, device, compact=plan.compact, outputs=plan.options.get("outputs"))
+        )
     except CaptureError as error:
         raise LayerwiseError(f"The model has no program to rehearse, because {error}.") from error
     rank = busiest_rank(task.placed for task in program.forward if isinstance(task, Forward))

@@ -15,6 +15,7 @@ from rich.table import Column, Table
 from torch import Tensor, nn
 
 from layerwise.errors import LayerwiseError
+from layerwise.graph.capture.selection import OutputKeys, selected
 from layerwise.launch import job
 from layerwise.launch.commands import flags
 from layerwise.launch.commands.terminal import print_plan
@@ -91,12 +92,13 @@ def compare(source: Source, options: Mapping[str, Any]) -> tuple[Plan, list[Diff
         parallel = job.wrap(copy.deepcopy(plain), calls[0], {"plan": roomy})
     with job.blaming_the_input():
         _require_repeatable(copy.deepcopy(plain), calls[0])
-    exact = _results(copy.deepcopy(plain), calls, replace(source, amp=None), device)
+    keys = plan.options.get("outputs")
+    exact = _results(copy.deepcopy(plain), calls, replace(source, amp=None), device, keys)
     floor = AMP_FLOOR if source.amp else FLOOR
-    errors = _errors(_results(parallel, calls, source, device), exact, floor)
+    errors = _errors(_results(parallel, calls, source, device, keys), exact, floor)
     allowed = {kind: dict.fromkeys(own, TOLERANCE) for kind, own in errors.items()}
     if source.amp is not None:
-        for kind, own in _errors(_results(plain, calls, source, device), exact, floor).items():
+        for kind, own in _errors(_results(plain, calls, source, device, keys), exact, floor).items():
             # A small tensor's own error may be low by chance, so the median is a floor.
             least = max(statistics.median(own.values() or [0]), torch.finfo(AMP[source.amp]).eps)
             allowed[kind] = {name: AMP_SLACK * max(error, least) for name, error in own.items()}
@@ -140,7 +142,9 @@ def _require_repeatable(model: nn.Module, call: ExampleCall) -> None:
         )
 
 
-def _results(model: nn.Module, calls: list[ExampleCall], source: Source, device: torch.device) -> Results:
+def _results(
+    model: nn.Module, calls: list[ExampleCall], source: Source, device: torch.device, keys: OutputKeys | None
+) -> Results:
     """Forward and backward on each call, then an optimizer step. A plain model is synchronised as DDP would."""
     module = model.module if isinstance(model, ParallelModule) else model
     optimizer = job.make_optimizer("sgd", model, 0.1, fused=False)
@@ -150,7 +154,7 @@ def _results(model: nn.Module, calls: list[ExampleCall], source: Source, device:
         for buffer in model.buffers() if module is model else ():
             _from_rank_0(buffer)
         with source.autocast(device):
-            outputs = tensors_in(model(*args, **kwargs))
+            outputs = tensors_in(selected(model(*args, **kwargs), keys))
         results["outputs"] |= {f"output {at}, pass {step}": t.detach() for at, t in enumerate(outputs)}
         _probe(outputs).backward()
         if module is model:

@@ -10,7 +10,19 @@ from layerwise.graph.factors import LABELS
 from layerwise.mesh import Mesh
 from layerwise.program.build import Choices
 from layerwise.program.saved import FATES, Fate
-from layerwise.schema import ByName, Flag, Shape, Text, at_most, checked_as, number, one_of, refuse_unknown, whole
+from layerwise.schema import (
+    ByName,
+    Flag,
+    Mismatch,
+    Shape,
+    Text,
+    at_most,
+    checked_as,
+    number,
+    one_of,
+    refuse_unknown,
+    whole,
+)
 
 LIMIT_DIMS = 64  # and as many axes
 LIMIT_LAYERS = 100_000  # and as many points in a forecast's curves
@@ -83,6 +95,12 @@ class PlanRanks(TypedDict):
     cluster: _ClusterOutline
 
 
+def _output_keys(data: object) -> object:
+    if not isinstance(data, list) or not data or any(type(key) not in (str, int) for key in data):
+        raise Mismatch(f"must be a list of keys or positions, not {data!r:.40}")
+    return data
+
+
 class _SavedOptions(TypedDict, total=False):
     strategy: Text
     pin: ByName[Degrees]
@@ -97,6 +115,7 @@ class _SavedOptions(TypedDict, total=False):
     fuse: Flag | None
     measure: Flag | None
     autocast: Text | None
+    outputs: Annotated[list[Any], BeforeValidator(_output_keys)] | None
 
 
 class _SavedBaseline(TypedDict):

@@ -29,6 +29,7 @@ from layerwise.graph.capture.guards.origins import PACKAGES
 from layerwise.graph.capture.guards.places import Guards
 from layerwise.graph.capture.guards.watch import Watch
 from layerwise.graph.capture.recomputed import second_updates
+from layerwise.graph.capture.selection import OutputKeys, selected
 from layerwise.graph.capture.sharing import refuse_shared_memory
 from layerwise.graph.capture.tracer import Tracer
 from layerwise.graph.ir import Graph, Value, memory_order
@@ -53,6 +54,8 @@ def capture(
     grad_enabled: bool = True,
     compact: bool = False,
     upcoming: Upcoming | None = None,
+    *,
+    outputs: OutputKeys | None = None,
 ) -> Graph:
     """The graph of `model(*args, **kwargs)` on `device`, under the surrounding autocast.
 
@@ -66,7 +69,9 @@ def capture(
         watches.append(Watch(model, functools.partial(tracer.modules.__getitem__, -1)))
         apart = upcoming.apart if upcoming else ()
         try:
-            graph = contextvars.copy_context().run(trace, tracer, watches[-1], args, kwargs, grad_enabled, apart)
+            graph = contextvars.copy_context().run(
+                trace, tracer, watches[-1], args, kwargs, grad_enabled, apart, outputs
+            )
         finally:
             watches[-1].finish()
             if tracer.let_go():
@@ -108,6 +113,7 @@ def trace(
     kwargs: Mapping[str, Any],
     grad_enabled: bool,
     apart: Collection[str],
+    keys: OutputKeys | None,
 ) -> Graph:
     model = watch.model
     refuse_unseen(model)
@@ -134,7 +140,7 @@ def trace(
             watch.observing(),
         ):
             output = call(model, *fake_call)
-        output_skeleton, returned = edits.dismantle(output, containers, watch.reach)
+        output_skeleton, returned = edits.dismantle(selected(output, keys), containers, watch.reach)
         outputs = [tracer.value_of(tensor) for tensor in returned]
         finals = ((value, tracer.value_of(fakes[real])) for real, value in buffers.items())
         updates = [(value, final) for value, final in finals if final is not value]

@@ -16,6 +16,7 @@ from layerwise.errors import CaptureError, LayerwiseError
 from layerwise.graph.capture import Upcoming, capture
 from layerwise.graph.capture.fingerprint import fingerprint
 from layerwise.graph.capture.guards.places import Guards
+from layerwise.graph.capture.selection import keys_for_call
 from layerwise.graph.ir import Graph
 from layerwise.graph.trees import first_places
 from layerwise.runtime.module.job import Job
@@ -116,8 +117,11 @@ class Programs:
     def build(self, entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Collective."""
         device, upcoming, graph, refusal = self.job.ranks.device, Upcoming(entry.apart), None, None
+        keys = keys_for_call(self.module, self.job.plan.options) if self.module is self.job.gradients.module else None
         try:
-            graph = capture(self.module, args, kwargs, device, torch.is_grad_enabled(), self.compact, upcoming)
+            graph = capture(
+                self.module, args, kwargs, device, torch.is_grad_enabled(), self.compact, upcoming, outputs=keys
+            )
         except CaptureError as error:
             refusal = str(error)
         mine = fingerprint(graph) if graph else ""

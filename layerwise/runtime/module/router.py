@@ -11,6 +11,7 @@ from layerwise.errors import CaptureError, LayerwiseError
 from layerwise.graph import trees
 from layerwise.graph.capture.edits import Edited, apply_edits
 from layerwise.graph.capture.guards.structure import ambient
+from layerwise.graph.capture.selection import keys_for_call, selected
 from layerwise.runtime.module import fallback
 from layerwise.runtime.module.call_cache import modes_of
 from layerwise.runtime.module.handshake import CallFlag, Intent, agree
@@ -82,6 +83,7 @@ class Router:
             if state_of(self.ranks.device) != state:
                 self.draws.note(drawing, Way.UNFUSED if self._draws_as_ddp else Way.PLAIN)
             buffers = list(self.module.buffers())
+            output = selected(output, keys_for_call(self.module, self.plan.options))
         else:
             output, updates = self.server.run(entry, tensors, sync, agreed, drawing), bool(entry.runner.apart)
             self.buffers.updated |= entry.runner.apart

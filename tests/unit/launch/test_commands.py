@@ -34,10 +34,10 @@ def test_every_option_is_a_flag(models):
     wanted = {"strategy": "owt", "optimizer": "sgd", "replicas": 2, "memory": 2**30, "host_memory": 2**20}
     wanted |= {"memory_policy": "auto", "streams": 2, "fragments": 1, "candidates": 50}
     words = [word for name, value in wanted.items() for word in (f"--{name.replace('_', '-')}", value)]
-    words += ["--no-fuse", "--no-measure", "--pin", "1=channel:4"]
-    wanted |= {"fuse": False, "measure": False, "pin": {"1": {"channel": 4}}}
+    words += ["--no-fuse", "--no-measure", "--pin", "1=channel:4", "--outputs", "0"]
+    wanted |= {"fuse": False, "measure": False, "pin": {"1": {"channel": 4}}, "outputs": [0]}
     assert wanted.keys() == {field.name for field in dataclasses.fields(Options)}
-    outcome = layerwise("plan", f"{models}:linear", "--input", "4x64", "--cluster", "a100:4", "--json", *words)
+    outcome = layerwise("plan", f"{models}:pair", "--input", "4x64", "--cluster", "a100:4", "--json", *words)
     assert wanted.items() <= json.loads(outcome.out)["options"].items()
 
 
@@ -137,6 +137,12 @@ def test_a_checkpoint_of_another_run_is_refused(models, tmp_path):
     words = ("train", f"{models}:linear", "--cluster", "cpu:1", "--epochs", 1, "--checkpoint", tmp_path / "run")
     assert layerwise(*words, "--data", write_mnist(tmp_path / "a")).status == 0
     assert "training images: 50 there, 60 here" in refusal(*words, "--data", write_mnist(tmp_path / "b", 60))
+
+
+def test_verify_compares_only_the_outputs_that_are_read(models):
+    words = (f"{models}:pair", "--input", "4x64", "--cluster", "cpu:1", "--outputs", "1", "--json")
+    checked = json.loads(layerwise("verify", *words).out)
+    assert checked["agrees"] and checked["ran_as_planned"] and checked["results"][0]["tensors"] == 2  # one a pass
 
 
 def test_bench_on_one_rank_races_eager(models):
