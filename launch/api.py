@@ -16,6 +16,7 @@ from layerwise.cost_model.cluster import Cluster
 from layerwise.cost_model.cluster.file import load_cluster
 from layerwise.cost_model.measure.cluster import measure_cluster
 from layerwise.errors import CaptureError, FallbackWarning, LayerwiseError
+from layerwise.garbage import without_collection
 from layerwise.graph import trees
 from layerwise.graph.capture import capture
 from layerwise.host_memory import require_room
@@ -54,7 +55,8 @@ def find_plan(
         device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     if chosen.fuse is None:
         chosen = replace(chosen, fuse=for_gpus)
-    with dry_precision(device) if for_gpus else contextlib.nullcontext(list[str]()) as notes:
+    collecting = contextlib.nullcontext() if chosen.measure else without_collection()  # only timing makes real tensors
+    with dry_precision(device) if for_gpus else contextlib.nullcontext(list[str]()) as notes, collecting:
         plan = make_plan(model, args, kwargs, machines, chosen, device, dry=True)
     plan = replace(plan, notes=[*notes, *plan.notes])
     if plan.fallback:

@@ -10,6 +10,7 @@ from layerwise.cost_model.cluster import Cluster
 from layerwise.cost_model.simulate.constants import ALLOCATOR_SHARE, LIBRARY_BYTES
 from layerwise.cost_model.simulate.simulator import Simulator, simulator_for
 from layerwise.errors import FallbackWarning, LayerwiseError
+from layerwise.garbage import without_collection
 from layerwise.graph.ir import Graph
 from layerwise.graph.splits import resolve
 from layerwise.mesh import chunks
@@ -63,6 +64,7 @@ class ProgramBuilder:
         fitted = free if chosen == free.fates else fitter.finish(plain, chosen, plan.tight)
         return fitted if fitter.fits(fitted) else None
 
+    @without_collection()
     def __call__(self, graph: Graph, target_bytes: float | None = None) -> Program:
         """`target_bytes` is a lower peak to aim for, once a program has turned out larger than predicted."""
         plan, plain = self.plan, build(graph, self.choices)

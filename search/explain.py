@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from layerwise.cost_model.simulate.compute import kind_of, work_of
+from layerwise.cost_model.simulate.compute import kind_of
 from layerwise.cost_model.simulate.links import Floats
 from layerwise.cost_model.simulate.simulator import Forecast
-from layerwise.graph.ir import Layer
-from layerwise.graph.local import Split
+from layerwise.graph.local import Placed
 from layerwise.graph.splits import degrees, to_labels
 from layerwise.plan import Plan
 from layerwise.plan.data import Figure, PlannedLayer, RunnerUp, compute_seconds
+from layerwise.program.build import place
 from layerwise.program.saved import Origins
-from layerwise.program.tasks import Collective, Compute, Forward
+from layerwise.program.tasks import Collective, Compute, Forward, Task
 from layerwise.search.planner import Outcome
 from layerwise.search.setting import Candidate, Setting
 from layerwise.search.splits.tables import EXPOSED, Weights
@@ -91,7 +91,9 @@ def memory_curve(forecast: Forecast) -> list[list[float]]:
     """Seconds and bytes. Thinning keeps the highest point of each stretch, so the peak is on the curve."""
     points: list[list[float]] = []
     clock = 0.0  # a transfer's buffer is made when the compute reaches it, not when the link does
-    for event, size_bytes in zip((e for e in forecast.events if e.task is not None), forecast.memory, strict=True):
+    for event, size_bytes in zip(
+        (e for e in forecast.events if isinstance(e.task, Task)), forecast.memory, strict=True
+    ):
         points.append([round(float(event.start if event.lane == "compute" else clock), DIGITS), int(size_bytes)])
         clock = event.stop if event.lane == "compute" else clock
     if forecast.peak_bytes > forecast.memory.max(initial=0):  # in the optimizer's step
@@ -110,10 +112,13 @@ class LayerRows:
 
     def finished(self) -> list[PlannedLayer]:
         alternatives = self.setting.problem.alternatives(self.best.picks, Weights(EXPOSED[1]))
-        for index, layer in enumerate(self.setting.graph.layers):
-            if not layer.shared:
-                split = self.setting.space.splits(index)[self.best.picks[index]]
-                self.rows[layer.name] = self._describe(layer, split, self._runner_up(index, *alternatives[index]))
+        rivals: dict[object, RunnerUp | None] = {}  # equal blocks have the same
+        for index, step in enumerate(place(self.setting.graph, self.best.choices)):
+            if not step.layer.shared:
+                compute, moves = alternatives[index]
+                if (case := (id(compute), self.best.picks[index], moves.tobytes())) not in rivals:
+                    rivals[case] = self._runner_up(index, compute, moves)
+                self.rows[step.layer.name] = self._describe(step, rivals[case])
         self._charge_events()
         self._charge_memory()
         for row in self.rows.values():
@@ -122,9 +127,9 @@ class LayerRows:
             row["bytes_sent"] = round(row["bytes_sent"])
         return list(self.rows.values())
 
-    def _describe(self, layer: Layer, split: Split, runner_up: RunnerUp | None) -> PlannedLayer:
-        mesh, given = self.setting.space.mesh, self.best.plain.given
-        work = work_of(layer, split, mesh, self.setting.space.replicas)
+    def _describe(self, step: Placed, runner_up: RunnerUp | None) -> PlannedLayer:
+        layer, split, mesh, given = step.layer, step.split, step.mesh, self.best.plain.given
+        work = self.timing.compute.work(step)
         used = zip(layer.operands, self.timing.compute.tensor_bytes(layer, work), strict=False)
         elements = {value.stored: size / value.dtype.itemsize for value, size in used if value.kind == "parameter"}
         stored = sum(given[value].size_bytes / value.dtype.itemsize for value in elements)
@@ -150,7 +155,7 @@ class LayerRows:
             "recomputed_bytes": 0,
             "offloaded_bytes": 0,
             "bytes_sent": 0,
-            "runner_up": runner_up,
+            "runner_up": runner_up and {**runner_up, "split": runner_up["split"].copy()},
         }
 
     def _runner_up(self, index: int, compute: Floats, moves: Floats) -> RunnerUp | None:
@@ -175,7 +180,7 @@ class LayerRows:
         return self.rows[self.owners.get(name, name)]
 
     def _charge_events(self) -> None:
-        for task, _, _, start, stop in self.best.fitted.forecast.events:
+        for task, _, start, stop in self.best.fitted.forecast.events:
             if isinstance(task, Compute) and (row := self._row(task.placed.layer.name)):
                 row["forward_seconds" if isinstance(task, Forward) else "backward_seconds"] += stop - start
             elif isinstance(task, Collective) and task.size_bytes:

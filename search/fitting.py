@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from layerwise.cost_model.simulate.constants import ALLOCATOR_SHARE
 from layerwise.errors import LayerwiseError
-from layerwise.program.build import place
+from layerwise.program.build import build, place
 from layerwise.program.fragments import can_fragment
 from layerwise.program.tasks import Compute
 from layerwise.search.memory.budget import Fitter, smallest_budget
@@ -15,7 +15,6 @@ from layerwise.units import format_bytes
 
 FRAGMENT_COUNTS = (2, 3, 4, 8)
 HOPELESS = 3  # times the peak of a candidate that could not be made to fit
-SOLVER_SECONDS = 4.0
 
 Misses = dict[Candidate, Candidate]  # each that does not fit, with the smallest that it became
 
@@ -46,15 +45,15 @@ def within_budget(setting: Setting, found: list[Candidate]) -> Candidate:
 def fit(fitter: Fitter, candidate: Candidate) -> Candidate:
     if fitter.fits(candidate.fitted) and fitter.budget.policy == "auto":
         return candidate
-    return replace(candidate, fitted=fitter.fit(candidate.plain))
+    return replace(candidate, fitted=fitter.fit(candidate.plain, candidate.fitted))
 
 
-def with_solved_fates(fitter: Fitter, best: Candidate) -> Candidate:
-    """The solver is slow, so it chooses what to keep only for the candidate that has won."""
-    if not best.fitted.tight or fitter.budget.policy != "auto":
-        return best
-    solved = replace(best, fitted=fitter.fit(best.plain, SOLVER_SECONDS))
-    return min(best, solved, key=lambda own: (not fitter.fits(own.fitted), own.seconds, own.fitted.gap))
+def in_full(setting: Setting, short: Candidate) -> Candidate:
+    """The same choices with no block left out, fitted to the budget."""
+    if not short.plain.source.deputies:
+        return short
+    plain = build(setting.graph, short.choices, setting.observed)
+    return replace(short, plain=plain, fitted=setting.fitter.fit_like(plain, short.fitted))
 
 
 def fastest_that_fits(fitter: Fitter, found: list[Candidate], misses: Misses) -> Candidate | None:
@@ -75,7 +74,7 @@ def fastest_that_fits(fitter: Fitter, found: list[Candidate], misses: Misses) ->
 
 def fragmented(setting: Setting, whole: Candidate, count: int) -> list[Candidate]:
     """With the layers that have heavy weights left whole, and with those cut too, as far as these differ."""
-    steps = place(setting.graph, whole.choices)
+    steps = place(whole.plain.source, whole.choices)
     ways = {tuple(can_fragment(step, count, light) for step in steps): light for light in (False, True)}
     wishes = (replace(whole.choices, fragments=count, light_fragments=ways[cuts]) for cuts in ways if any(cuts))
     tried = (simulate(setting, whole.picks, choices, whole.gap) for choices in wishes)
@@ -118,7 +117,10 @@ def _refusal(setting: Setting, smallest: Candidate) -> LayerwiseError:
             f"for each rank, and {format_bytes(budget.host_bytes)} is allowed. Raise `host_memory`."
         )
     share = ALLOCATOR_SHARE[setting.cluster.device.kind]
-    needed = smallest_budget(setting.simulator, budget, smallest.plain, forecast.peak_bytes, share)
+    whole = smallest.plain
+    if whole.source.deputies:
+        whole = build(setting.graph, smallest.choices, setting.observed)
+    needed = smallest_budget(setting.fitter, smallest.plain, whole, forecast.peak_bytes, share)
     layers = (task for task in smallest.plain.forward if isinstance(task, Compute))
     sizes = {t.placed.layer.name: sum(slot.size_bytes for slot in t.writes if not slot.view_of) for t in layers}
     copies = 2 + setting.simulator.optimizer.state

@@ -1,5 +1,6 @@
 """Searches under several assumptions, simulates the results and the baselines, and picks one."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from layerwise.cost_model.measure.profiler import Profiler, Track
 from layerwise.garbage import without_collection
 from layerwise.program.build import place
-from layerwise.search.fitting import fit, with_solved_fates, within_budget
+from layerwise.search.fitting import fit, in_full, within_budget
 from layerwise.search.overlap import set_stream_gain, with_fragments, with_interiors, with_streams_memory
 from layerwise.search.setting import Candidate, Setting, candidate_for
 from layerwise.search.splits import strategies
@@ -41,7 +42,10 @@ def choose(setting: Setting) -> Outcome:
     best = with_interiors(setting, best)
     if data := _data_if_as_good(setting, best, baselines["data"], notes):
         best, fragment_seconds = with_fragments(setting, data, notes)
-    best = with_solved_fates(setting.fitter, best)
+    short, best = best, in_full(setting, best)
+    if best is not short and not setting.fitter.fits(best.fitted):  # the estimate was too low
+        return choose(replace(setting, shortener=None, candidates={}))
+    baselines = {name: best if own is short and not best.fitted.tight else own for name, own in baselines.items()}
     baselines = {name: with_streams_memory(setting, own) for name, own in baselines.items()}
     return Outcome(with_streams_memory(setting, best), baselines, stream_seconds, fragment_seconds, notes)
 

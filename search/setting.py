@@ -16,6 +16,7 @@ from layerwise.program.build import Choices, build
 from layerwise.program.tasks import Program
 from layerwise.search.memory.budget import Budget, Fitted, Fitter
 from layerwise.search.options import Options
+from layerwise.search.shorten import Shortener
 from layerwise.search.splits import strategies
 from layerwise.search.splits.problem import Problem
 from layerwise.search.splits.space import Allowed, Picks, Space
@@ -64,6 +65,7 @@ class Setting:
     problem: Problem
     allowed: Allowed  # by the strategy and the pins
     clock: SearchClock
+    shortener: Shortener | None  # with one, candidates are estimated from shortened graphs
     observed: dict[object, Autograd] = field(default_factory=dict)  # what one program's building keeps for the next
     candidates: dict[Picks, Candidate] = field(default_factory=dict)  # those built so far
 
@@ -81,13 +83,14 @@ def prepare(graph: Graph, cluster: Cluster, options: Options) -> Setting:
         space = Space(graph, mesh, replicas, cluster.per_node, options.pin, options.candidates)
         problem = Problem(space, simulator)
         allowed = space.allowed(strategies.strategy(options.strategy), pinned=True)
+    shortener = None if options.memory_policy == "recompute_all" else Shortener(graph)  # its segments span blocks
     fitter = Fitter(simulator, Budget(memory_bytes * ALLOCATOR_SHARE[device.kind], host_bytes, options.memory_policy))
-    return Setting(graph, cluster, options, memory_bytes, simulator, fitter, space, problem, allowed, clock)
+    return Setting(graph, cluster, options, memory_bytes, simulator, fitter, space, problem, allowed, clock, shortener)
 
 
 def simulate(setting: Setting, picks: Picks, choices: Choices, gap: float) -> Candidate:
     """As it runs with no budget."""
-    plain = build(setting.graph, choices, setting.observed)
+    plain = build(setting.shortener(choices) if setting.shortener else setting.graph, choices, setting.observed)
     return Candidate(picks, choices, plain, setting.fitter.unconstrained(plain), gap)
 
 

@@ -94,6 +94,13 @@ class ComputeModel:
         self.corrections: dict[int, Times] = {}
         self._shapes: dict[Hashable, Outline] = {}
         self._estimates: dict[tuple[Hashable, Work], Times] = {}
+        self._works: dict[object, Work] = {}
+
+    def work(self, step: Placed) -> Work:
+        key = step.split, step.mesh.sizes, step.replicas, step.layer.shared, *step.layer.rule.sizes.items()
+        if key not in self._works:
+            self._works[key] = work_of(step.layer, step.split, step.mesh, step.replicas)
+        return self._works[key]
 
     def shape(self, layer: Layer) -> Outline:
         kind = kind_of(layer)

@@ -4,6 +4,8 @@ A task starts when its lane is free and its inputs have arrived, so a transfer c
 for it. That holds for the baselines too. One rank, with the largest shard of each layer, stands for all.
 """
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -15,8 +17,12 @@ from numpy.typing import NDArray
 from layerwise.cost_model.cluster import Cluster
 from layerwise.cost_model.simulate import constants
 from layerwise.cost_model.simulate.compute import ComputeModel
+from layerwise.cost_model.simulate.lifetimes import Lifetimes, lifetimes, workspace_bytes
 from layerwise.cost_model.simulate.links import LinkModel, mask_of
+from layerwise.cost_model.simulate.repeats import Repeats
+from layerwise.cost_model.simulate.timeline import Timed, Timeline
 from layerwise.cost_model.simulate.timing import Timing, is_view
+from layerwise.graph.ir import Value
 from layerwise.graph.outputs import behind_a_loss
 from layerwise.mesh import Mesh
 from layerwise.program.tasks import (
@@ -25,7 +31,6 @@ from layerwise.program.tasks import (
     Compute,
     Mean,
     Offload,
-    Phase,
     Prefetch,
     Program,
     Slot,
@@ -53,14 +58,18 @@ UNREAD_COPIES = 2  # of one that the model has made a loss of itself: the user's
 # torch's allocator packs smaller tensors into segments, and the last of each is partly empty.
 PACKED_BYTES, SEGMENT_BYTES = 10 * 2**20, 20 * 2**20
 WINDOW = 300  # jobs
+LANES = {Collective: "link", Mean: "link", Offload: "to host", Prefetch: "from host"}
 
 
 class Event(NamedTuple):
-    task: Task | None  # None for the loss and the optimizer
-    name: str
+    task: Task | str  # or the name of the caller's own work: the loss or the optimizer
     lane: str
     start: float
     stop: float
+
+    @property
+    def name(self) -> str:
+        return self.task if isinstance(self.task, str) else self.task.name
 
 
 @dataclass
@@ -78,7 +87,7 @@ class Forecast:
 
 
 def lane_of(task: Task) -> str:
-    return {Collective: "link", Mean: "link", Offload: "to host", Prefetch: "from host"}.get(type(task), "compute")
+    return LANES.get(type(task), "compute")
 
 
 class Simulator:
@@ -95,7 +104,7 @@ class Simulator:
         return Rates(*full, constants.RAMP_SECONDS, constants.LEAST_FILL, constants.CROSSING_SECONDS)
 
     def trained_bytes(self, program: Program) -> int:
-        return sum(program.given[value].size_bytes for value in program.gradients if value.kind == "parameter")
+        return sum(sizes_of(program, (value for value in program.gradients if value.kind == "parameter")))
 
     def optimizer_seconds(self, size_bytes: float) -> float:
         on_gpu = self.cluster.device.kind == "cuda"
@@ -103,99 +112,110 @@ class Simulator:
         return traffic * size_bytes / self.timing.compute.bytes_per_second
 
     def run(self, program: Program) -> Forecast:
-        cluster, links = self.cluster, self.timing.links
+        cluster, tasks, repeats = self.cluster, program.tasks, Repeats(program)
         seconds, absent = self.timing.of(program)
         on_gpu = cluster.device.kind == "cuda"
         # A GPU's host runs ahead of it, which hides the ranks' agreement unless that outlasts the step.
         agreement = cluster.host_latency_seconds * (cluster.ranks > 1)
-        free = {"compute": 2 * constants.GRAPH_LAUNCH_SECONDS if on_gpu else agreement}
-        ready: dict[Slot, float] = {}
-        events: list[Event] = []
-        sent = network = waiting = 0.0
-
-        def play(phase: Phase, name: str, after_seconds: float) -> None:
-            """The phase, and then the caller's own work."""
-            nonlocal sent, network, waiting
-            for task in phase.tasks:
-                lane = lane_of(task)
-                arrival = max([ready.get(slot, 0) for slot in task.reads], default=0)
-                start = max(free["compute"], free.get(lane, 0), arrival)
-                waiting += (start - free["compute"]) * (lane == "compute")
-                free[lane] = start + seconds[task] * (self.stream_gain if lane == "compute" else 1)
-                events.append(Event(task, task.name, lane, start, free[lane]))
-                if lane != "compute":
-                    ready.update(dict.fromkeys(task.writes, free[lane]))
-                if isinstance(task, Collective):
-                    own = self.timing.bytes_sent(task)
-                    sent, network = sent + own, network + own * links.network_share(task.kind, mask_of(task.axes))
-                    lost = cluster.cpu_seconds_per_call + own * cluster.cpu_seconds_per_byte
-                    free["compute"] += lost + self.timing.fault_seconds(task)
-            # A transfer may run on into a later phase, unless the phase is a CUDA graph, whose streams all end with it.
-            ends = free.values() if on_gpu else (ready.get(slot, 0) for slot in phase.gives.values())
-            start = max([free["compute"], *ends])
-            waiting += start - free["compute"]
-            free["compute"] = start + after_seconds
-            events.append(Event(None, name, "compute", start, free["compute"]))
-
+        timed, arrives = self._timed(tasks, seconds)
+        line = Timeline(timed, 2 * constants.GRAPH_LAUNCH_SECONDS if on_gpu else agreement)
+        gradients, trained = len(program.source.with_copies(program.gradients)), self.trained_bytes(program)
         traffic = 2 * output_bytes(program, 1) + 2 * input_bytes(program) * on_gpu
         loss = constants.LOSS_KERNELS * cluster.device.kernel_seconds + traffic / self.timing.compute.bytes_per_second
-        trained = self.trained_bytes(program)
-        kernels = constants.OPTIMIZER_KERNELS[cluster.device.kind]
-        launches = cluster.device.kernel_seconds * len(program.gradients) * kernels
-        after = {"forward": ("loss", loss), "backward": ("optimizer", self.optimizer_seconds(trained) + launches)}
-        for phase in program.phases:
-            play(phase, *after.get(phase.name, (phase.name, 0.0)))
+        launches = cluster.device.kernel_seconds * gradients * constants.OPTIMIZER_KERNELS[cluster.device.kind]
+        callers = {"forward": ("loss", loss), "backward": ("optimizer", self.optimizer_seconds(trained) + launches)}
+        events: list[Event] = []
+        for phase, (start, stop) in zip(program.phases, places_of_phases(program), strict=True):
+            owed = repeats.owed(start, stop, seconds.__getitem__)
+            for first, last, copies in repeats.stretches(start, stop):
+                line.play(timed[first:last])
+                line.repeat(first, last, copies - 1, owed.get(first, 0))
+            events += [Event(tasks[i], timed[i].lane, line.starts[i], line.stops[i]) for i in range(start, stop)]
+            # A transfer may run on into a later phase, unless the phase is a CUDA graph, whose streams all end with it.
+            given = (line.stops[arrives[slot]] for slot in phase.gives.values() if slot in arrives)
+            name, caller_seconds = callers.get(phase.name, (phase.name, 0.0))
+            events.append(Event(name, "compute", *line.pause(line.free.values() if on_gpu else given, caller_seconds)))
+
         fixed, memory = self.memory(program, absent)
         peak = max(int(memory.max(initial=fixed)), fixed + trained * self.optimizer.scratch)
-        host = sum(task.writes[0].size_bytes for task in program.forward if isinstance(task, Offload))
-        totals = int(sent * cluster.ranks), int(network * cluster.ranks)
-        python = on_gpu * (constants.PYTHON_SECONDS + constants.PYTHON_PARAMETER_SECONDS * len(program.gradients))
-        return Forecast(max(*free.values(), agreement), peak, *totals, host, waiting, fixed, python, events, memory)
+        copies_of = {slot: repeats.copies(position) for position in repeats.at for slot in tasks[position].writes}
+        host = sum(t.writes[0].size_bytes * copies_of.get(t.reads[0], 1) for t in tasks if isinstance(t, Offload))
+        sent, network = (cluster.ranks * repeats.total(own) for own in (self.timing.bytes_sent, self._network_bytes))
+        totals = int(sent), int(network), host, line.waiting_seconds, fixed
+        python = on_gpu * (constants.PYTHON_SECONDS + constants.PYTHON_PARAMETER_SECONDS * gradients)
+        return Forecast(max(*line.free.values(), agreement), peak, *totals, python, events, memory)
+
+    def _network_bytes(self, task: Collective) -> float:
+        return self.timing.bytes_sent(task) * self.timing.links.network_share(task.kind, mask_of(task.axes))
+
+    def _timed(self, tasks: list[Task], seconds: dict[Task, float]) -> tuple[list[Timed], dict[Slot, int]]:
+        """With the position of the transfer or copy that writes each tensor, where one does."""
+        timed, arrives, cluster = list[Timed](), dict[Slot, int](), self.cluster
+        for position, task in enumerate(tasks):
+            after = [arrives[slot] for slot in task.reads if slot in arrives]
+            if (lane := lane_of(task)) == "compute":
+                timed.append(Timed(position, lane, seconds[task] * self.stream_gain, after))
+                continue
+            lost = 0.0
+            if isinstance(task, Collective):
+                lost = cluster.cpu_seconds_per_call + self.timing.bytes_sent(task) * cluster.cpu_seconds_per_byte
+                lost += self.timing.fault_seconds(task)
+            timed.append(Timed(position, lane, seconds[task], after, lost))
+            arrives.update(dict.fromkeys(task.writes, position))
+        return timed, arrives
 
     def state_bytes(self, program: Program) -> int:
         """The parameters and the optimizer's state."""
-        parameters = sum(program.given[value].size_bytes for value in program.graph.parameters)
+        parameters = sum(sizes_of(program, program.graph.parameters))
         return parameters + self.optimizer.state * self.trained_bytes(program)
 
     def fixed_bytes(self, program: Program) -> int:
         on_gpu = self.cluster.device.kind == "cuda"
-        given = sum(slot.size_bytes for slot in program.given.values())
+        given, trained = sum(sizes_of(program, program.given)), self.trained_bytes(program)
         buckets = [task.writes[0].size_bytes for task in program.backward if isinstance(task, Store)]
-        if on_gpu:  # each has a segment of its own
-            buckets = [padded_bytes(size) + -padded_bytes(size) % PAGE_BYTES for size in buckets]
-        sizes = (program.given[value].size_bytes for value in program.graph.parameters)
+        padding = sum(padded_bytes(size) - size + -padded_bytes(size) % PAGE_BYTES for size in buckets)
+        given += on_gpu * padding * trained // max(sum(buckets), 1)  # each bucket has a segment of its own
+        sizes = sizes_of(program, program.graph.parameters)
         packed = (1 + self.optimizer.state) * sum(size for size in sizes if size < PACKED_BYTES)
         given += on_gpu * int(SEGMENT_BYTES + constants.PACKING_WASTE * packed)
         return (
             given
             + output_bytes(program, UNREAD_COPIES)
-            + sum(buckets)
-            + self.optimizer.state * self.trained_bytes(program)
+            + (1 + self.optimizer.state) * trained
             + constants.LIBRARY_BYTES[self.cluster.device.kind]
         )
 
-    def memory(self, program: Program, absent: set[Slot]) -> tuple[int, NDArray[np.int64]]:
+    def memory(
+        self, program: Program, absent: set[Slot], spans: Lifetimes | None = None
+    ) -> tuple[int, NDArray[np.int64]]:
         """The bytes that are always there, and the total during each task."""
-        tasks = program.tasks
-        change = np.zeros(len(tasks) + 1, np.int64)
-        for slot, (first, last) in lifetimes(program, absent).items():
-            change[first] += slot.size_bytes
-            change[last + 1] -= slot.size_bytes
+        tasks, spans = program.tasks, spans or lifetimes(program, absent)
+        change = [0] * (len(tasks) + 1)
+        stays = ((first, last + 1, slot.size_bytes) for slot, (first, last) in spans.items())
+        for start, stop, size_bytes in (*stays, *Repeats(program).piles(spans).values()):
+            change[start] += size_bytes
+            change[stop] -= size_bytes
         fixed = self.fixed_bytes(program)
         on_gpu = self.cluster.device.kind == "cuda"
         change[0] += input_bytes(program) * on_gpu  # a CUDA graph has copies
-        return fixed, fixed + np.cumsum(change[:-1]) + np.array(
-            [on_gpu and workspace_bytes(task) + self.timing.padding_bytes(task) for task in tasks], np.int64
-        )
+        scratch = [
+            on_gpu * workspace_bytes(task) + self.timing.padding_bytes(task)
+            if isinstance(task, Compute) and task.placed.layer.rule.flops
+            else 0
+            for task in tasks
+        ]
+        return fixed, fixed + np.cumsum(change[:-1], dtype=np.int64) + np.array(scratch, np.int64)
 
     def stream_seconds(self, program: Program, counts: tuple[int, ...]) -> dict[int, float]:
         """The compute's time under each stream count, from the scheduler that the runtime uses on kernels."""
         seconds, _ = self.timing.of(program)
         totals, crossing = dict.fromkeys(counts, 0.0), self.rates.crossing_seconds
-        for phase in program.phases:
+        tasks, repeats = program.tasks, Repeats(program)
+        ends = places_of_phases(program)
+        for first, last, copies in (stretch for start, stop in ends for stretch in repeats.stretches(start, stop)):
             jobs: list[Activity] = []
             makers: dict[Slot, set[int]] = {}
-            for task in phase.tasks:
+            for task in tasks[first:last]:
                 after = set().union(*(makers.get(slot, ()) for slot in task.reads))
                 own = seconds[task] * (lane_of(task) == "compute" and not is_view(task))
                 apart = isinstance(task, Backward) and bool(task.placed.layer.rule.flops)
@@ -209,7 +229,7 @@ class Simulator:
                 alone = sum(job.seconds for job in window)
                 for count in counts:
                     planned = schedule(window, count, [], set(), set(), 0, crossing) if count > 1 else None
-                    totals[count] += planned.seconds if planned else alone
+                    totals[count] += copies * (planned.seconds if planned else alone)
         return totals
 
 
@@ -225,6 +245,15 @@ def windows(jobs: list[Activity]) -> list[list[Activity]]:
     ]
 
 
+def places_of_phases(program: Program) -> Iterable[tuple[int, int]]:
+    return itertools.pairwise(itertools.accumulate((len(phase.tasks) for phase in program.phases), initial=0))
+
+
+def sizes_of(program: Program, values: Iterable[Value]) -> list[int]:
+    given = program.given
+    return [given[value].size_bytes for value in program.source.with_copies(values)]
+
+
 def input_bytes(program: Program) -> int:
     return sum(program.given[value].size_bytes for value in program.graph.inputs)
 
@@ -232,46 +261,3 @@ def input_bytes(program: Program) -> int:
 def output_bytes(program: Program, unread_copies: int) -> int:
     unread = behind_a_loss(program.source)
     return sum(s.size_bytes * (unread_copies if i in unread else LOSS_COPIES) for i, s in enumerate(program.outputs))
-
-
-def workspace_bytes(task: Task) -> int:
-    """cuDNN's matrix units take channels last and in eights, so it copies any tensor that is otherwise."""
-    if not isinstance(task, Compute) or not task.placed.layer.is_convolution:
-        return 0
-    step, total = task.placed, 0
-    for value, layout in ((step.layer.operands[0], step.operands[0]), (step.layer.results[0], step.results[0])):
-        channels, multiple = layout.cuts[2].longest, max(16 // value.dtype.itemsize, 1)
-        rearranged = value is step.layer.operands[0] and step.layer.autograd.private_bytes  # and counted as that
-        if (channels % multiple or value.order[-1] != 1) and not rearranged:
-            total += layout.elements // max(channels, 1) * -(-channels // multiple) * multiple * value.dtype.itemsize
-    return total
-
-
-def lifetimes(program: Program, absent: set[Slot]) -> dict[Slot, list[int]]:
-    """The first and last task during which each tensor of the step is in the device's memory."""
-    tasks = program.tasks
-    spans: dict[Slot, list[int]] = {}
-    needs: dict[Slot, list[Slot]] = {}  # what must live for as long as a tensor that is still being made
-    for index, task in enumerate(tasks):
-        reads = [source for slot in task.reads for source in (slot.base, *needs.get(slot.base, ()))]
-        if isinstance(task, Prefetch):
-            reads = []
-        for slot in reads:
-            if slot in spans:
-                spans[slot][1] = index
-        for slot in task.writes:
-            if slot in absent or isinstance(task, Collective | Offload):
-                needs[slot] = [source for source in dict.fromkeys(reads) if source in spans]
-            if slot.view_of is None and not slot.on_host and not slot.resident and slot not in absent:
-                spans[slot] = [index, index]
-        if not task.writes or not isinstance(task, Collective | Offload):
-            for slot in task.reads:
-                if slot not in absent and slot.base not in absent:
-                    needs.pop(slot, None)
-    end = -1
-    for phase in program.phases:
-        end += len(phase.tasks)
-        for slot in phase.gives.values():
-            if slot.base in spans:
-                spans[slot.base][1] = max(spans[slot.base][1], end)
-    return spans

@@ -1,11 +1,11 @@
 """The time of each task of a program, with what fusion saves."""
 
-from collections import Counter
+from collections.abc import Hashable
 
 import numpy as np
 
 from layerwise.cost_model.simulate import constants
-from layerwise.cost_model.simulate.compute import ComputeModel, work_of
+from layerwise.cost_model.simulate.compute import ComputeModel
 from layerwise.cost_model.simulate.links import KINDS, LinkModel, mask_of
 from layerwise.graph.ir import Layer
 from layerwise.graph.kernels.blocked_stem import LANES
@@ -29,7 +29,10 @@ MAPPED_BYTES = 32 * 2**20  # glibc maps a block this large anew every time, so t
 
 
 def is_view(task: Task) -> bool:
-    return bool(task.writes) and all(slot.view_of is not None or slot.size_bytes == 0 for slot in task.writes)
+    for slot in task.writes:
+        if slot.view_of is None and slot.size_bytes:
+            return False
+    return bool(task.writes)
 
 
 def fuses(task: Task) -> bool:
@@ -50,35 +53,38 @@ def unwritten(program: Program) -> set[Slot]:
     """The tensors that fusion keeps out of memory: made and used up in one region, by fused tasks only."""
     region = 0
     made: dict[Slot, int] = {}
-    readers: Counter[Slot] = Counter()
+    readers: dict[Slot, int] = {}
     cheap: dict[Slot, Task] = {}
     gathered: set[Slot] = set()
     needed = {slot.base for phase in program.phases for slot in phase.gives.values()}
     firsts = {task for phase in program.phases for task in phase.tasks[:1]}
     for task in program.tasks:
-        region += isinstance(task, BOUNDARIES) or task in firsts
-        if is_view(task) and not isinstance(task, BOUNDARIES):
+        boundary = isinstance(task, BOUNDARIES)
+        region += boundary or task in firsts
+        if not boundary and is_view(task):
             continue
-        for slot in {slot.base for slot in task.reads}:
-            readers[slot] += 1
-            if made.get(slot) != region or not fuses(task):
+        fused, bases = fuses(task), {slot.base for slot in task.reads}
+        for slot in bases:
+            readers[slot] = readers.get(slot, 0) + 1
+            if not fused or made.get(slot) != region:
                 needed.add(slot)
         # Where pooling's windows overlap, its input is stored, and so is its gradient before a second pass over it.
-        costly, overlaps = gathered.intersection(slot.base for slot in task.reads), overlap_bytes(task)
+        costly, overlaps = gathered & bases, overlap_bytes(task)
         if overlaps and not isinstance(task, Backward):
             needed.add(task.reads[0].base)
-        elif takes_statistics(task):
+        elif (costly or overlaps) and takes_statistics(task):
             needed |= costly
-        elif overlaps or (costly and fuses(task)):
+        elif overlaps or (costly and fused):
             gathered.update(task.writes)
-        made.update({slot: region for slot in task.writes if fuses(task)})
-        if fuses(task) and (not isinstance(task, Compute) or task.placed.layer.rule.cheap):
-            cheap.update(dict.fromkeys(task.writes, task))
+        for slot in task.writes if fused else ():
+            made[slot] = region
+            if not isinstance(task, Compute) or task.placed.layer.rule.cheap:
+                cheap[slot] = task
     sources: dict[Slot, set[Slot]] = {}  # of each that is absent
-    for slot in (slot for slot in made if slot not in needed):
+    for slot in (slot for slot in made if slot not in needed and slot in readers):
         reads = cheap[slot].reads if slot in cheap else ()
         own = {s for read in reads for s in sources.get(read.base, (read.base,)) if 8 * s.size_bytes >= slot.size_bytes}
-        if readers[slot] == 1 or (readers[slot] and slot in cheap and len(own) <= MOST_REPEATED_READS):
+        if readers[slot] == 1 or (slot in cheap and len(own) <= MOST_REPEATED_READS):
             sources[slot] = own if slot in cheap else {slot}
     return set(sources)
 
@@ -104,11 +110,12 @@ class Timing:
         self.compute, self.links, self.fused, self.device = compute, links, compute.fused, compute.device
         self.python_seconds = constants.EAGER_TENSOR_SECONDS * (self.device.kind == "cpu")  # for each tensor
         self.tensor_seconds = self.device.kernel_seconds + self.python_seconds
+        self._transfers: dict[Hashable, tuple[float, float]] = {}
 
     def alone(self, task: Task) -> float:
         """Without fusion."""
         if isinstance(task, Collective):
-            return float(self.links.seconds(KINDS.index(task.kind), mask_of(task.axes), task.size_bytes))
+            return self._transfer(task)[0]
         if isinstance(task, Offload | Prefetch):
             return constants.HOST_COPY_SECONDS + task.writes[0].size_bytes / self.device.host_bytes_per_second
         if (
@@ -117,7 +124,7 @@ class Timing:
             and not (isinstance(task, Replay) and task.placed.layer.rule.replay)
         ):
             step = task.placed
-            times = self.compute.times(step.layer, work_of(step.layer, step.split, step.mesh, step.replicas))
+            times = self.compute.times(step.layer, self.compute.work(step))
             return times.backward if isinstance(task, Backward) else times.forward
         if isinstance(task, Fence):
             return 0
@@ -139,7 +146,13 @@ class Timing:
 
     def bytes_sent(self, task: Collective) -> float:
         """By each rank."""
-        return float(self.links.bytes_sent(KINDS.index(task.kind), mask_of(task.axes), task.size_bytes))
+        return self._transfer(task)[1]
+
+    def _transfer(self, task: Collective) -> tuple[float, float]:
+        key = KINDS.index(task.kind), mask_of(task.axes), task.size_bytes
+        if key not in self._transfers:
+            self._transfers[key] = float(self.links.seconds(*key)), float(self.links.bytes_sent(*key))
+        return self._transfers[key]
 
     def fault_seconds(self, task: Task) -> float:
         """What a CPU takes to fill the large tensors that the task makes."""
@@ -161,14 +174,18 @@ class Timing:
             if not fuses(task):
                 seconds[task] = self.alone(task) + 2 * self.padding_bytes(task) / rate
                 continue
-            sources = set() if is_view(task) else {s for slot in task.reads for s in inputs.get(slot.base, (slot,))}
-            read = sum(slot.size_bytes for slot in sources)
-            written = [slot for slot in task.writes if slot.view_of is None and slot not in absent and slot.size_bytes]
-            inputs.update({slot: sources for slot in task.writes if slot in absent})
-            largest = max(task.writes, key=lambda slot: slot.size_bytes, default=None)
-            applies = largest in written
+            view, written_bytes = is_view(task), 0
+            sources = set() if view else {s for slot in task.reads for s in inputs.get(slot.base, (slot,))}
+            applies, largest_bytes = False, -1  # whether the largest result is stored
+            for slot in task.writes:
+                stored = slot.view_of is None and slot not in absent and slot.size_bytes > 0
+                written_bytes += stored * slot.size_bytes
+                if slot in absent:
+                    inputs[slot] = sources
+                if slot.size_bytes > largest_bytes:
+                    applies, largest_bytes = stored, slot.size_bytes
             passes = applies + takes_statistics(task)
-            moved = passes * read + sum(slot.size_bytes for slot in written)
+            moved = written_bytes + (passes and passes * sum([slot.size_bytes for slot in sources]))
             kernels = applies + 2 * (passes - applies)
             seconds[task] = kernels * launch + (moved + overlap_bytes(task)) / rate
         return seconds, absent

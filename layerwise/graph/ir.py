@@ -1,7 +1,7 @@
 """The layer graph: one replica's call of the model, with no mutation left in it."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -128,6 +128,14 @@ class BlockRun(NamedTuple):
         return [layers[at : at + self.length] for at in range(self.start, self.stop, self.length)]
 
 
+class Deputy(NamedTuple):
+    """In a graph that the planner has shortened, a block that stands for so many `copies` of itself in a row."""
+
+    blocks: tuple[frozenset[str], ...]  # the names of the layers of the block before it, of its own, and of the next
+    parameters: frozenset[Value]
+    copies: int
+
+
 @dataclass(eq=False)
 class Graph:
     device: torch.device
@@ -144,11 +152,17 @@ class Graph:
     runs: list[BlockRun] = field(default_factory=list)
     parameter_blocks: Mapping[str, Hashable] | None = None  # if they must be as another graph of the model has them
     symbols: Symbols = field(default_factory=Symbols)
+    deputies: list[Deputy] = field(default_factory=list)
 
     def uses(self) -> Iterator[tuple[Value, Layer, int]]:
         for layer in self.layers:
             for index, value in enumerate(layer.operands):
                 yield value, layer, index
+
+    def with_copies(self, values: Iterable[Value]) -> list[Value]:
+        """A deputy's parameter comes as often as it counts."""
+        copies = {value: deputy.copies for deputy in self.deputies for value in deputy.parameters}
+        return [each for value in values for each in [value] * copies.get(value, 1)]
 
 
 def operator_name(op: Callable[..., Any]) -> str:

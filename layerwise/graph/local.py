@@ -24,6 +24,7 @@ from layerwise.mesh import Axes, Mesh, chunks
 Split = tuple[str | None, ...]  # for each axis, the factor that it splits; None repeats the work
 Function = Callable[[Sequence[Tensor]], list[Tensor]]
 Spans = tuple[Span | None, ...]
+ALIKE_IN_TWINS = ("axes", "sizes", "operands", "results", "operand_gradients", "result_gradients", "share")
 
 
 def operand_spans(layer: Layer, index: int) -> Spans:
@@ -87,6 +88,18 @@ class Placed:
     @cached_property
     def result_gradients(self) -> list[Layout]:
         return [Layout(layout.cuts) for layout in self.results]
+
+    def for_twin(self, layer: Layer) -> "Placed":
+        """The same split of a layer with the same signature, whose layouts need not be worked out again."""
+        twin = Placed(layer, self.split, self.mesh, self.replicas)
+        vars(twin).update({name: getattr(self, name) for name in ALIKE_IN_TWINS})
+        return twin
+
+    @cached_property
+    def share(self) -> float:
+        """The largest fraction of one replica's work that a rank does; above 1 for several replicas."""
+        lengths = (self.ranges(f)[0][1] / self.sizes[f] for f in self.axes if f not in (REPLICA, ONCE))
+        return self.held * math.prod(lengths)
 
     def ranges(self, factor: str) -> tuple[Range, ...]:
         return chunks(self.sizes[factor], self.mesh.parts(self.axes.get(factor, ())))
@@ -212,9 +225,3 @@ def vectorises(layer: Layer) -> bool:
         and "sets_format" not in layer.traits
         and not _torch.vmap_loops_over(layer.op)
     )
-
-
-def share(placed: Placed) -> float:
-    """The largest fraction of one replica's work that a rank does; above 1 for several replicas."""
-    lengths = (placed.ranges(f)[0][1] / placed.sizes[f] for f in placed.axes if f not in (REPLICA, ONCE))
-    return placed.held * math.prod(lengths)

@@ -63,6 +63,7 @@ def at_home(layer: Layer, mesh: Mesh, replicas: int) -> Split:
     return split
 
 
+@bounded_cache
 def to_labels(split: Split) -> Labels:
     return tuple({REPLICA: "sample", ONCE: None}.get(factor or "", factor) for factor in split)
 

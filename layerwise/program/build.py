@@ -1,5 +1,6 @@
 """Builds the program for a graph from a plan's choices."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,7 +8,7 @@ from functools import cached_property
 from layerwise.graph import two_pass
 from layerwise.graph.ir import Autograd, Graph, Layer
 from layerwise.graph.layout import Storage, replica_axes
-from layerwise.graph.local import Placed, Split
+from layerwise.graph.local import Placed
 from layerwise.graph.splits import Labels, at_home, resolve, to_labels
 from layerwise.mesh import Mesh
 from layerwise.program.fragments import fragment
@@ -43,14 +44,21 @@ def place(graph: Graph, choices: Choices) -> list[Placed]:
     """Another call has other layers and sizes than the planned one. A layer that is new, or whose split is not
     legal at its size, follows the layer before it, or else stays with its replica."""
     mesh, replicas = choices.mesh, choices.replicas
-    splits: dict[Layer, Split] = {}
+    steps: dict[Layer | None, Placed] = {}
+    known: dict[tuple[int, Labels], Placed | None] = {}
+
+    def placed(layer: Layer, wish: Labels) -> Placed | None:
+        if (key := (layer.signature, tuple(wish))) not in known:
+            split = resolve(layer, wish, mesh, replicas)
+            known[key] = None if split is None else Placed(layer, split, mesh, replicas)
+        return (twin := known[key]) and twin.for_twin(layer)
+
     for layer in graph.layers:
-        producers = (value.producer for value in layer.operands if not value.shared)
-        wishes = [choices.splits.get(layer.name), *(to_labels(splits[p]) for p in producers if p in splits)]
-        legal = (resolve(layer, wish, mesh, replicas) for wish in wishes if wish is not None)
-        split = next((split for split in legal if split is not None), None)
-        splits[layer] = at_home(layer, mesh, replicas) if split is None else split
-    return [Placed(layer, split, mesh, replicas) for layer, split in splits.items()]
+        before = (to_labels(steps[v.producer].split) for v in layer.operands if not v.shared and v.producer in steps)
+        wishes = (wish for wish in itertools.chain([choices.splits.get(layer.name)], before) if wish is not None)
+        legal = next(filter(None, (placed(layer, wish) for wish in wishes)), None)
+        steps[layer] = legal or Placed(layer, at_home(layer, mesh, replicas), mesh, replicas)
+    return list(steps.values())
 
 
 def build(graph: Graph, choices: Choices, observed: dict[object, Autograd] | None = None) -> Program:

@@ -7,7 +7,7 @@ from functools import partial
 
 from layerwise.graph.ir import Value
 from layerwise.graph.layout import Layout, home, replica_axes, stored
-from layerwise.graph.local import Placed, share
+from layerwise.graph.local import Placed
 from layerwise.program import transfers
 from layerwise.program.cuts import block_numbers, parameter_blocks
 from layerwise.program.routes import route
@@ -110,7 +110,7 @@ class Lowering:
                 writes.append(slot_for(value, layout, f"#{index}" if index else "", view_of))
                 self.sources[value] = writes[-1], layout
             if layer.autograd.outputs:
-                writes.append(Slot(f"{layer.name} context", int(layer.autograd.private_bytes * share(step))))
+                writes.append(Slot(f"{layer.name} context", int(layer.autograd.private_bytes * step.share)))
             self.forwards[step] = Forward(reads, writes, step)
             self.tasks.append(self.forwards[step])
         for index, value in enumerate(self.program.graph.outputs):

@@ -55,12 +55,14 @@ def coordinates(mesh: Mesh, axes: Axes) -> tuple[NDArray[np.int64], list[tuple[i
 @bounded_cache
 def meet(source: Cut, target: Cut, mesh: Mesh) -> Meeting:
     longest = min(source.longest, target.longest)
-    if source is target:
-        mean = sum(stop - start for start, stop in source.ranges) / len(source.ranges)
-        return Meeting((), mean, mean, longest)
     starts, stops = source.bounds
-    own = positions(mesh, source.axes)
-    low, high = target.bounds.take(positions(mesh, target.axes), axis=1)
+    if source is target:
+        mean = int((stops - starts).sum()) / len(starts)
+        return Meeting((), mean, mean, longest)
+    both = tuple(sorted({*source.axes, *target.axes}))  # along any other, all ranks fare alike
+    group = Mesh(mesh.parts(both))
+    own, wanting = (positions(group, tuple(map(both.index, cut.axes))) for cut in (source, target))
+    low, high = target.bounds.take(wanting, axis=1)
     held = int(np.maximum(np.minimum(high, stops[own]) - np.maximum(low, starts[own]), 0).sum()) / len(own)
     # Ranges ascend, so the pieces that reach into [low, high) are those from `first` to `last`.
     first, last = stops.searchsorted(low, "right"), starts.searchsorted(high, "left") - 1
@@ -73,7 +75,7 @@ def meet(source: Cut, target: Cut, mesh: Mesh) -> Meeting:
     if not axes:
         return Meeting((), held, held, longest)
     terms = int((stops - starts).sum()) / max(target.ranges[-1][1], source.ranges[-1][1], 1)
-    return Meeting(axes, held, max(int((high - low).sum()) / mesh.ranks * terms, held), longest)
+    return Meeting(axes, held, max(int((high - low).sum()) / group.ranks * terms, held), longest)
 
 
 @bounded_cache

@@ -32,7 +32,8 @@ class Stores:
         self.link_started = False
         self.block_bytes: Counter[Hashable] = Counter()  # since the last block's edge
         self.blocks = blocks
-        trained_bytes = sum(program.given[v].size_bytes for v in program.graph.parameters if v.differentiable)
+        parameters = program.source.with_copies(program.graph.parameters)
+        trained_bytes = sum(program.given[value].size_bytes for value in parameters if value.differentiable)
         self.block_limit_bytes = max(BUCKET_BYTES, BLOCK_SHARE * trained_bytes)
 
     def add(self, parameter: Value, slot: Slot, mean: Hop | None = None) -> None:

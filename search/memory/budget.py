@@ -1,11 +1,13 @@
 """Fits a program into a memory budget, with the simulator as the judge.
 
-Fates are chosen with and without offloading, and nested only if neither fits. CP-SAT then improves the plan that wins.
+Fates are chosen with and without offloading, and nested only if neither fits.
 """
 
+import copy
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 from layerwise.cost_model.simulate.compute import ComputeModel
 from layerwise.cost_model.simulate.simulator import Forecast, Simulator
@@ -13,13 +15,15 @@ from layerwise.cost_model.simulate.timing import Timing
 from layerwise.program import saved
 from layerwise.program.saved import Fate
 from layerwise.program.tasks import Program
-from layerwise.search.memory import fates
-from layerwise.search.memory.ledger import Ledger, items_of
+from layerwise.search.memory import descent, fates
+from layerwise.search.memory.ledger import Ledger
 from layerwise.units import format_bytes, parse_bytes
 
 REGION_SHARE = 0.08  # of the budget, the saved tensors that one compiled region may use up
 LEAD_SHARE = 0.05  # of the budget, what may be on its way to or from the host
 ATTEMPTS = 5
+SPARE_SHARE = 0.01  # of the budget, what is worth another attempt to use
+MARGIN_SHARE = 0.002  # of the budget, so that a near miss does not take another
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,8 @@ class Fitted:
     fates: dict[str, Fate]
     forecast: Forecast
     tight: bool = False  # the budget or a policy had a say
-    gap: float = 0.0  # by which the step might be shorter under the best choice
+    gap: float = 0.0  # the share of the step that the budget costs, which is the most that better choices could gain
+    unseen_bytes: float = 0.0  # by which the peak is over the ledger's, which leaves out short-lived tensors
 
 
 class Fitter:
@@ -43,12 +48,13 @@ class Fitter:
         self.simulator, self.budget, timing = simulator, budget, simulator.timing
         # Every rank places the copies for itself, so it goes by estimates, which are the same everywhere.
         self.estimates = Timing(ComputeModel(timing.device, timing.fused), timing.links)
+        self._ledgers: WeakKeyDictionary[Program, Ledger] = WeakKeyDictionary()
 
     def finish(self, plain: Program, chosen: Mapping[str, Fate], tight: bool) -> Fitted:
         program, fused = replace(plain), self.estimates.fused
         saved.apply_fates(program, chosen, fused)
         if tight:
-            scale_bytes = min(self.budget.peak_bytes, self.simulator.run(plain).peak_bytes)
+            scale_bytes = min(self.budget.peak_bytes, self.ledger(plain).plain_bytes)
             if "offload" in chosen.values():
                 seconds, _ = self.estimates.of(program)
                 saved.overlap_copies(program, seconds.__getitem__, int(LEAD_SHARE * scale_bytes))
@@ -57,8 +63,11 @@ class Fitter:
         return Fitted(program, dict(chosen), self.simulator.run(program), tight)
 
     def ledger(self, plain: Program) -> Ledger:
-        items = items_of(plain, self.simulator)
-        return Ledger(plain, self.simulator, items, fates.default_states(items, self.estimates.fused))
+        """A new one, with the choices that no budget makes."""
+        if plain not in self._ledgers:
+            ledger = self._ledgers[plain] = Ledger(plain, self.simulator)
+            ledger.set_all(fates.default_states(ledger.items, self.estimates.fused))
+        return self._ledgers[plain].copy()
 
     def unconstrained(self, plain: Program) -> Fitted:
         if not plain.backward or not (self.estimates.fused or any(layer.checkpoint for layer in plain.source.layers)):
@@ -71,63 +80,87 @@ class Fitter:
             and fitted.forecast.host_bytes <= self.budget.host_bytes
         )
 
-    def fit(self, plain: Program, solver_seconds: float = 0) -> Fitted:
-        """The fastest that fits or, failing that, the smallest that was seen."""
+    def fit(self, plain: Program, free: Fitted | None = None) -> Fitted:
+        """The fastest that fits or, failing that, the smallest that was seen. `free` is `unconstrained`'s, if known."""
         if self.budget.policy != "auto":
             ledger = self.ledger(plain)
             fates.apply_policy(ledger, self.budget.policy)
             return self.finish(plain, ledger.fates(), True)
-        found = [self.unconstrained(plain)]
-        if self.fits(found[0]) or not plain.backward or found[0].forecast.fixed_bytes > self.budget.peak_bytes:
-            return found[0]
+        found = [free := free or self.unconstrained(plain)]
+        if self.fits(free) or not plain.backward or free.forecast.fixed_bytes > self.budget.peak_bytes:
+            return free
+        unseen_bytes = free.forecast.peak_bytes - self.ledger(plain).peak_bytes
         for host_bytes in dict.fromkeys((0, self.budget.host_bytes)):
-            if not (len(plain.forward) > fates.MOST_WEIGHED and any(map(self.fits, found))):
-                found += self._attempts(plain, host_bytes, False, solver_seconds)
+            if not (len(plain.forward) > descent.MOST_WEIGHED and any(map(self.fits, found))):
+                found += self._attempts(plain, host_bytes, False, unseen_bytes)
+                unseen_bytes = found[-1].unseen_bytes
         if not any(map(self.fits, found)):
             found += self._attempts(plain, self.budget.host_bytes, True, 0)
+        return self._blended(self._best(found), free) if plain.source.deputies else self._best(found)
+
+    def fit_like(self, plain: Program, short: Fitted) -> Fitted:
+        """As `fit`, but first in the way that was best for the shortened program."""
+        if short.tight and self.fits(short) and self.budget.policy == "auto":
+            host_bytes = self.budget.host_bytes * (short.forecast.host_bytes > 0)
+            best = self._best(self._attempts(plain, host_bytes, False, short.unseen_bytes))
+            if self.fits(best):
+                return best
+        return self.fit(plain)
+
+    def _best(self, found: list[Fitted]) -> Fitted:
         return min(found, key=lambda f: (0, f.forecast.step_seconds) if self.fits(f) else (1, f.forecast.peak_bytes))
 
-    def _attempts(self, plain: Program, host_bytes: float, nests: bool, solver_seconds: float) -> list[Fitted]:
-        """The ledger leaves out short-lived tensors, so its limit is lowered by what the simulator finds over."""
-        found: list[Fitted] = []
-        limit_bytes, bound = self.budget.peak_bytes, 0.0
-        for solves in dict.fromkeys((False, solver_seconds > 0 and len(plain.forward) <= fates.MOST_WEIGHED)):
-            for attempt in range(ATTEMPTS - 2 * solves):
-                ledger = self.ledger(plain)
-                if not fates.descend(ledger, limit_bytes, host_bytes, nests):
-                    return [*found, self.finish(plain, ledger.fates(), True)]
-                if solves:
-                    from layerwise.search.memory.fate_solver import improve  # CP-SAT is slow to import
+    def _blended(self, short: Fitted, free: Fitted) -> Fitted:
+        """A deputy chooses for all of its copies. In the whole program, those that fit can keep their tensors."""
+        low, high = short.forecast, free.forecast
+        if not self.fits(short) or low.step_seconds <= high.step_seconds:
+            return short
+        spared = (self.budget.peak_bytes - low.peak_bytes) / (high.peak_bytes - low.peak_bytes)
+        seconds = low.step_seconds - spared * (low.step_seconds - high.step_seconds)
+        return replace(short, forecast=replace(low, step_seconds=seconds))
 
-                    bound = improve(ledger, limit_bytes, host_bytes, solver_seconds)
-                found.append(self.finish(plain, ledger.fates(), True))
-                found[-1].gap = (ledger.seconds - bound) / found[-1].forecast.step_seconds
-                if self.fits(found[-1]):
-                    break
-                over_bytes = found[-1].forecast.peak_bytes - self.budget.peak_bytes
-                limit_bytes = min(limit_bytes, ledger.memory.max()) - max(
-                    over_bytes, 0.004 * limit_bytes * (attempt + 1)
-                )
+    def _attempts(self, plain: Program, host_bytes: float, nests: bool, unseen_bytes: float) -> list[Fitted]:
+        """The ledger's limit starts with room for `unseen_bytes`, and moves by what the simulator then finds."""
+        found: list[Fitted] = []
+        budget_bytes = self.budget.peak_bytes
+        limit_bytes = budget_bytes * (1 - MARGIN_SHARE * (unseen_bytes > 0)) - max(unseen_bytes, 0)
+        for attempt in range(ATTEMPTS):
+            ledger = self.ledger(plain)
+            free_seconds, reached = ledger.seconds, descent.descend(ledger, limit_bytes, host_bytes, nests)
+            found.append(fitted := self.finish(plain, ledger.fates(), True))
+            fitted.gap = max(ledger.seconds - free_seconds, 0) / fitted.forecast.step_seconds
+            fitted.unseen_bytes = fitted.forecast.peak_bytes - ledger.peak_bytes
+            if attempt == 0 and unseen_bytes - max(fitted.unseen_bytes, 0) > SPARE_SHARE * budget_bytes:
+                limit_bytes = budget_bytes - max(fitted.unseen_bytes, 0)
+            elif not reached or self.fits(fitted):
+                break
+            else:
+                step_bytes = max(fitted.forecast.peak_bytes - budget_bytes, 0.004 * limit_bytes * (attempt + 1))
+                limit_bytes = min(limit_bytes, ledger.peak_bytes) - step_bytes
         return found
 
 
-def smallest_budget(simulator: Simulator, budget: Budget, plain: Program, known_bytes: float, share: float) -> int:
-    """The least `memory`, to 2%, for which `fit` succeeds, given that it reached a peak of `known_bytes`.
+def smallest_budget(fitter: Fitter, short: Program, whole: Program, known_bytes: float, share: float) -> int:
+    """The least `memory`, to 2%, for which a program fits, given that it reached a peak of `known_bytes` when `short`.
 
     A plan aims at `share` of it. `fit` can fail for a slightly larger one, so each is tried as it would be printed.
     """
+    budget, fitter = fitter.budget, copy.copy(fitter)
+    free = fitter.unconstrained(short)
 
     def printed(size_bytes: float) -> int:
         return parse_bytes(format_bytes(size_bytes), "memory")
 
-    def fits(size_bytes: float) -> bool:
-        fitter = Fitter(simulator, replace(budget, peak_bytes=printed(size_bytes) * share))
-        return fitter.fits(fitter.fit(plain))
+    def fits(size_bytes: float, in_full: bool) -> bool:
+        fitter.budget = replace(budget, peak_bytes=printed(size_bytes) * share)
+        fitted = fitter.fit(short, free)
+        return fitter.fits(fitted) and (not in_full or fitter.fits(fitter.fit_like(whole, fitted)))
 
-    low, high = max(budget.peak_bytes, simulator.fixed_bytes(plain)) / share, 1.005 * known_bytes / share
-    while not fits(high):
-        low, high = high, high * 1.1
-    while high > 1.02 * low:
-        middle = math.sqrt(low * high)
-        low, high = (low, middle) if fits(middle) else (middle, high)
+    low, high = max(budget.peak_bytes, free.forecast.fixed_bytes) / share, 1.005 * known_bytes / share
+    for in_full in (False,) if whole is short else (False, True):
+        while not fits(high, in_full):
+            low, high = high, high * 1.1
+        while high > 1.02 * low:
+            middle = math.sqrt(low * high)
+            low, high = (low, middle) if fits(middle, in_full) else (middle, high)
     return printed(high)

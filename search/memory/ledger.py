@@ -4,15 +4,20 @@ Positions are indices of backward tasks. A kept tensor is in memory from positio
 other only from its first. Recomputing a tensor uses its parents at that position too.
 """
 
+import copy
 import heapq
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from layerwise.cost_model.simulate import constants
-from layerwise.cost_model.simulate.simulator import Simulator, lifetimes
+from layerwise.cost_model.simulate.lifetimes import lifetimes
+from layerwise.cost_model.simulate.repeats import Repeat, Repeats
+from layerwise.cost_model.simulate.simulator import Simulator
 from layerwise.cost_model.simulate.timing import fuses, is_view
 from layerwise.graph.ir import Layer
+from layerwise.program.cuts import block_numbers
 from layerwise.program.saved import Fate, Origins
 from layerwise.program.tasks import Collective, Compute, Program, Slot
 
@@ -29,7 +34,7 @@ class Item:
     name: str
     parents: list[int] | None  # None if it cannot be recomputed
     seconds: float  # to recompute
-    made_seconds: float  # when the forward is done with it
+    last_forward: int  # the task after which the forward is done with it
     can_offload: bool  # and is large enough for that to pay
     cheap: bool  # elementwise
     widens: bool = False  # under fusion, a cast to a larger type, which a fused reader makes for itself
@@ -38,7 +43,10 @@ class Item:
     feeds_convolution: bool = False
     normalised: bool = False  # its recipe needs a normalisation's input and statistics
     checkpoint: int = 0
+    block: Hashable = None  # among equal ones
     uses: list[int] = field(default_factory=list)
+    repeat: Repeat | None = None  # in which it is made, if it stands for many
+    copies: int = 1
 
     @property
     def passing(self) -> bool:
@@ -59,35 +67,35 @@ def grows(layer: Layer) -> bool:
     return layer.results[0].size_bytes > layer.operands[0].size_bytes
 
 
-def items_of(program: Program, simulator: Simulator) -> list[Item]:
+def items_of(program: Program, simulator: Simulator, repeats: Repeats) -> list[Item]:
     """In the order in which they are made."""
-    origins, timing = Origins(program), simulator.timing
-    seconds, _ = timing.of(program)
+    origins, timing, blocks, block = Origins(program), simulator.timing, block_numbers(program.source), None
     items: list[Item] = []
     number: dict[Slot, int] = {}
-    now = 0.0
-    for task in program.forward:
-        now += seconds[task] * (not isinstance(task, Collective))
+    for now, task in enumerate(program.forward):
         layer = task.placed.layer if isinstance(task, Compute) else None
-        for slot in (origins.root(read) for read in task.reads):
-            if slot in number and not is_view(task):
+        block = blocks.get(layer) if layer else block
+        for slot in () if is_view(task) else map(origins.root, task.reads):
+            if slot in number:
                 item = items[number[slot]]
-                item.made_seconds = now
+                item.last_forward = now
                 item.written |= not (fuses(task) and (layer is None or layer.rule.cheap or item.widens))
+                item.written |= item.block != block  # a region ends between blocks
                 item.feeds_convolution |= layer is not None and layer.is_convolution
         for slot in task.writes:
-            if origins.root(slot) is slot and not origins.is_context(slot) and slot.view_of is None:
+            if slot.view_of is None and not origins.is_context(slot):
                 recipe = origins.recipe(slot)
                 roots = dict.fromkeys(origins.root(read) for read in recipe.reads) if recipe else {}
                 parents = [number[root] for root in roots if root in number] if recipe else None
                 cheap = layer is None or layer.rule.cheap or (layer.rule.replay is not None and recipe is not None)
-                cost = timing.alone(recipe) if recipe else 0
+                cost = timing.alone(recipe) if recipe and not (timing.fused and cheap) else 0
                 number[slot] = len(items)
                 can_offload = origins.can_offload(slot) and slot.size_bytes >= LEAST_OFFLOAD_BYTES
                 items.append(Item(slot, origins.names[slot], parents, cost, now, can_offload, cheap))
                 items[-1].normalised = cheap and layer is not None and not layer.rule.cheap
                 items[-1].widens = timing.fused and layer is not None and "casts" in layer.traits and grows(layer)
                 items[-1].checkpoint = layer.checkpoint if layer else 0
+                items[-1].block, items[-1].repeat, items[-1].copies = block, repeats.at.get(now), repeats.copies(now)
     for position, task in enumerate(program.backward):
         for slot in (origins.root(read) for read in task.reads):
             if slot in number:
@@ -103,50 +111,72 @@ def items_of(program: Program, simulator: Simulator) -> list[Item]:
 
 
 class Ledger:
-    def __init__(self, program: Program, simulator: Simulator, items: list[Item], states: list[State]) -> None:
-        self.items, self.host_rate = items, simulator.cluster.device.host_bytes_per_second
+    """It starts with every tensor kept."""
+
+    def __init__(self, program: Program, simulator: Simulator) -> None:
+        self.repeats, self.turn = Repeats(program), len(program.forward)
+        self.items = items = items_of(program, simulator, self.repeats)
+        self.host_rate = simulator.cluster.device.host_bytes_per_second
         self.device_rate = simulator.timing.compute.bytes_per_second
         seconds, absent = simulator.timing.of(program)
-        _, memory = simulator.memory(program, absent)
-        turn, spans = len(program.forward), lifetimes(program, absent)
-        self.base = memory[turn:].astype(np.float64)
+        spans = lifetimes(program, absent)
+        fixed_bytes, memory = simulator.memory(program, absent, spans)
+        self.plain_bytes = int(memory.max(initial=fixed_bytes))  # the peak before any choice
+        self.memory, piles = memory[self.turn :].astype(np.float64), self.repeats.piles(spans)
         for item in items:
-            self.base[: max(spans.get(item.slot, (0, 0))[1] + 1 - turn, 0)] -= item.size_bytes
-        self.clock = np.cumsum([0, *(seconds[task] * (not isinstance(task, Collective)) for task in program.backward)])
-        self.forward_seconds = max((item.made_seconds for item in items), default=0)
-        self.memory = self.base.copy()
-        self.states = list(states)
+            self._add(0, spans.get(item.slot, (0, 0))[1] + 1 - self.turn, -item.size_bytes)
+            if item.slot in piles:
+                self._add(0, piles[item.slot][1] - self.turn, -piles[item.slot][2])
+        # A repeat's other rounds come before it in forward, and after it in backward.
+        steps = np.array([seconds[task] * (not isinstance(task, Collective)) for task in program.tasks])
+        for start, stop, deputy in self.repeats.all:
+            steps[start if start < self.turn else stop - 1] += (deputy.copies - 1) * steps[start:stop].sum()
+        self.clock = np.cumsum([0, *steps[self.turn :]])
+        # By position: the bytes that go to the host or come back, and the seconds that there are for them.
+        self.leaving, self.arriving = np.zeros(self.turn), np.zeros(len(self.clock))
+        last = max((item.last_forward for item in items), default=0)
+        elapsed = np.cumsum(steps[: self.turn])
+        self.seconds_left = np.maximum(elapsed[last : last + 1].sum() - elapsed, 0)
+        self.states: list[State] = [None] * len(items)
         self.children: list[list[int]] = [[] for _ in items]
         for index, item in enumerate(items):
             for parent in item.parents or ():
                 self.children[parent].append(index)
         self.rebuilt: list[frozenset[int]] = [frozenset()] * len(items)  # the positions at which it is recomputed
-        self.spans: list[tuple[int, int]] = [(0, 0)] * len(items)
+        self.spans: list[tuple[int, int, int]] = [(0, 0, 0)] * len(items)  # and where its other copies are gone
         self.offloaded: dict[int, int] = {}  # with the position of the first use
-        self.compute_seconds = 0.0
-        self._update(list(range(len(items))))
+        self.host_bytes, self.busy_seconds = 0, 0.0
+        self._stall_seconds: float | None = 0.0
+        self._update([index for index, item in enumerate(items) if item.uses])
 
-    def set(self, index: int, state: State) -> State:
-        """Returns the state that it had."""
-        before, self.states[index] = self.states[index], state
-        self._update([index])
+    def copy(self) -> "Ledger":
+        twin = copy.copy(self)
+        for name in ("memory", "leaving", "arriving", "states", "rebuilt", "spans", "offloaded"):
+            setattr(twin, name, getattr(self, name).copy())
+        return twin
+
+    def set(self, states: dict[int, State]) -> dict[int, State]:
+        """Returns the states that those items had."""
+        before = {index: self.states[index] for index in states}
+        for index, state in states.items():
+            self.states[index] = state
+        self._update(list(states))
         return before
 
     def set_all(self, states: list[State]) -> None:
-        changed = [index for index, state in enumerate(states) if state != self.states[index]]
-        self.states = list(states)
-        self._update(changed)
+        self.set({index: state for index, state in enumerate(states) if state != self.states[index]})
 
     def needed(self, index: int) -> bool:
         return bool(self.items[index].uses) or any(self.rebuilt[child] for child in self.children[index])
 
-    def takes_no_memory(self, index: int) -> bool:
-        return self.items[index].fleeting and self.states[index] in ("recompute", "nested")
-
-    def lead(self, index: int, position: int) -> int:
+    def _lead(self, index: int, position: int) -> int:
         """Where a prefetch starts, to arrive at `position`."""
         start = self.clock[position] - self.items[index].size_bytes / self.host_rate
-        return max(int(np.searchsorted(self.clock, start, "right")) - 1, 0)
+        return max(int(self.clock.searchsorted(start, "right")) - 1, 0)
+
+    def _add(self, start: int, stop: int, size_bytes: int) -> None:
+        if stop > start:
+            self.memory[start:stop] += size_bytes
 
     def _update(self, indices: list[int]) -> None:
         heap = sorted(-index for index in indices)
@@ -154,56 +184,69 @@ class Ledger:
         while heap:
             index = -heapq.heappop(heap)
             item, state = self.items[index], self.states[index]
-            asked = frozenset().union(*(self.rebuilt[child] for child in self.children[index]))
-            positions = [*item.uses, *asked]
-            first, last = min(positions, default=0), max(positions, default=-1) + 1
+            asked = [position for child in self.children[index] for position in self.rebuilt[child]]
+            positions = item.uses + asked
+            first, last, piled = (min(positions), max(positions) + 1, 0) if positions else (0, 0, 0)
             rebuilt: frozenset[int] = frozenset()
-            self.offloaded.pop(index, None)
+            if index in self.offloaded:
+                self._offload(item, self.offloaded.pop(index), -1)
             if state == "nested":
                 own = item.uses[0] if item.uses else len(self.memory)
-                rebuilt = frozenset(p for p in (*asked, *item.uses[:1]) if p <= own)
+                rebuilt = frozenset([p for p in (*asked, *item.uses[:1]) if p <= own])
                 first, last = (own, last) if item.uses else (0, 0)
             elif state == "recompute":
                 rebuilt = frozenset([first] if positions else [])
             elif state == "offload" and positions:
-                self.offloaded[index], first = first, self.lead(index, first)
-            else:
-                first = 0
-            if self.takes_no_memory(index):
+                self._offload(item, first, 1)
+                self.offloaded[index], first = first, self._lead(index, first)
+            elif positions:
+                first, piled = 0, self._until(item, last - 1) if item.repeat else 0
+            if state in ("recompute", "nested") and item.fleeting:
                 first, last = 0, 0
-            if (first, last) != self.spans[index]:
-                self.memory[slice(*self.spans[index])] -= item.size_bytes
-                self.memory[first:last] += item.size_bytes
-                self.spans[index] = first, last
+            if (span := (first, last, piled)) != self.spans[index]:
+                for (start, stop, until), size_bytes in (
+                    (self.spans[index], -item.size_bytes),
+                    (span, item.size_bytes),
+                ):
+                    self._add(start, stop, size_bytes)
+                    self._add(0, until, (item.copies - 1) * size_bytes)
+                self.spans[index] = span
             if rebuilt != self.rebuilt[index]:
-                self.compute_seconds += (len(rebuilt) - len(self.rebuilt[index])) * item.seconds
+                self.busy_seconds += (len(rebuilt) - len(self.rebuilt[index])) * item.seconds * item.copies
                 self.rebuilt[index] = rebuilt
                 for parent in item.parents or ():
                     if parent not in queued:
                         queued.add(parent)
                         heapq.heappush(heap, -parent)
 
-    def offload_seconds(self, index: int) -> float:
-        """What an offload costs even when the link has room for it."""
-        return constants.OFFLOAD_SECONDS + 2 * self.items[index].size_bytes / self.device_rate
+    def _until(self, item: Item, position: int) -> int:
+        assert item.repeat is not None
+        return self.repeats.until(item.repeat, self.turn + position) - self.turn
+
+    def _offload(self, item: Item, first_use: int, sign: int) -> None:
+        """Books an offload, or takes it back. It costs time even when the link has room for it."""
+        self.host_bytes += sign * item.copies * item.size_bytes
+        self.busy_seconds += sign * item.copies * (constants.OFFLOAD_SECONDS + 2 * item.size_bytes / self.device_rate)
+        self.leaving[item.last_forward] += sign * item.size_bytes
+        self.arriving[first_use] += sign * item.size_bytes
+        if item.repeat is not None:
+            self.leaving[item.repeat.start - 1] += sign * (item.copies - 1) * item.size_bytes
+            self.arriving[self._until(item, first_use)] += sign * (item.copies - 1) * item.size_bytes
+        self._stall_seconds = None
 
     @property
-    def host_bytes(self) -> int:
-        return sum(self.items[index].size_bytes for index in self.offloaded)
+    def peak_bytes(self) -> float:
+        return float(self.memory.max(initial=0))
 
     @property
     def seconds(self) -> float:
         """The time added. The link's stall is the most by which the copies due in any stretch outlast it."""
-        if not self.offloaded:
-            return self.compute_seconds
-        items = self.items
-        out = sorted((self.forward_seconds - items[i].made_seconds, items[i].size_bytes) for i in self.offloaded)
-        back = sorted((self.clock[first], items[i].size_bytes) for i, first in self.offloaded.items())
-        stalls = (
-            max(0, (np.cumsum(queue[:, 1]) / self.host_rate - queue[:, 0]).max())
-            for queue in map(np.array, (out, back))
-        )
-        return float(self.compute_seconds + sum(stalls) + sum(map(self.offload_seconds, self.offloaded)))
+        if self._stall_seconds is None:
+            queues = (self.leaving[::-1], self.seconds_left[::-1]), (self.arriving, self.clock)
+            self._stall_seconds = sum(
+                float((due.cumsum() / self.host_rate - spare).max(initial=0)) for due, spare in queues
+            )
+        return self.busy_seconds + self._stall_seconds
 
     def fates(self) -> dict[str, Fate]:
         return {

@@ -7,7 +7,8 @@ t(neighbours) = min over x of Σ tables(x, ...). OptCNN's node and edge eliminat
 import heapq
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ SLAB_ENTRIES = 2**16  # summed at a time, so that they stay in the processor's c
 
 class Term(NamedTuple):
     variables: tuple[int, ...]
-    table: CostTable  # with a dim for each variable. Terms that share one array are recognised as alike.
+    table: CostTable  # with a dim for each variable
 
 
 def min_fill_order(count: int, scopes: Iterable[Sequence[int]]) -> Order:
@@ -75,40 +76,49 @@ def fit_sizes(sizes: Sequence[int], order: Order, most_sums: int, most_entries: 
     return fitted
 
 
-def solve(count: int, terms: Iterable[Term], order: Sequence[int]) -> tuple[float, list[int]]:
-    """The least sum, and a value of each variable that reaches it. Repeated blocks are eliminated once."""
-    turn = {variable: index for index, variable in enumerate(order)}
-    buckets: list[list[Term]] = [[] for _ in range(count)]
-    total = 0.0
+class Elimination:
+    """The steps that minimise one sum, whatever its tables hold. Those of repeated blocks are done once.
 
-    def file(term: Term) -> None:
-        nonlocal total
-        if term.variables:
-            buckets[min(term.variables, key=turn.__getitem__)].append(term)
-        else:
-            total += float(term.table)
+    Each term is its variables and the number of its table. Every distinct step makes a further table.
+    """
 
-    for term in terms:
-        file(term)
-    known: dict[Hashable, tuple[CostTable, list[Term]]] = {}
-    steps = []
-    for variable in order:
-        if not (bucket := buckets[variable]):
-            continue
-        scope = [*dict.fromkeys([variable, *(other for term in bucket for other in term.variables)])]
-        key = tuple([(id(term.table), *map(scope.index, term.variables)) for term in bucket])
-        if key not in known:
-            parts = merged([Term(tuple(map(scope.index, term.variables)), term.table) for term in bucket])
-            known[key] = eliminate(parts, len(scope)), parts
-        table, parts = known[key]
-        steps.append((scope, parts))
-        file(Term(tuple(scope[1:]), table))
-    values = [0] * count
-    for scope, parts in reversed(steps):
-        chosen: list[Any] = [slice(None), *(values[other] for other in scope[1:])]
-        first, *rest = (table[tuple([chosen[dim] for dim in dims])] for dims, table in parts)
-        values[scope[0]] = int(sum(rest, first).argmin())
-    return total, values
+    def __init__(self, count: int, terms: Sequence[tuple[tuple[int, ...], int]], order: Sequence[int]) -> None:
+        turn, given = {variable: index for index, variable in enumerate(order)}, len({table for _, table in terms})
+        buckets: list[list[tuple[tuple[int, ...], int]]] = [[] for _ in range(count)]
+        self.count, self.constants = count, Counter[int]()
+        self.distinct: dict[tuple[tuple[int, ...], ...], int] = {}  # for each term: its table, then its dims
+        self.steps: list[tuple[int, list[int], int]] = []  # a variable, its neighbours and the distinct step
+
+        def file(variables: tuple[int, ...], table: int) -> None:
+            if variables:
+                buckets[min(variables, key=turn.__getitem__)].append((variables, table))
+            else:
+                self.constants[table] += 1
+
+        for term in terms:
+            file(*term)
+        for variable in order:
+            if bucket := buckets[variable]:
+                scope = [*dict.fromkeys([variable, *[other for variables, _ in bucket for other in variables]])]
+                key = tuple([(table, *map(scope.index, variables)) for variables, table in bucket])
+                step = self.distinct.setdefault(key, len(self.distinct))
+                self.steps.append((variable, scope[1:], step))
+                file(tuple(scope[1:]), given + step)
+
+    def solve(self, given: Sequence[CostTable]) -> tuple[float, list[int]]:
+        """The least sum, and a value of each variable that reaches it."""
+        tables, sums = list(given), []
+        for terms in self.distinct:
+            sums.append(parts := merged([Term(term[1:], tables[term[0]]) for term in terms]))
+            tables.append(eliminate(parts, 1 + max(dims[-1] for dims, _ in parts)))
+        values, known = [0] * self.count, dict[tuple[int, ...], int]()
+        for variable, neighbours, step in reversed(self.steps):
+            if (key := (step, *[values[other] for other in neighbours])) not in known:
+                chosen: list[Any] = [slice(None), *key[1:]]
+                first, *rest = (table[tuple([chosen[dim] for dim in dims])] for dims, table in sums[step])
+                known[key] = int(sum(rest, first).argmin())
+            values[variable] = known[key]
+        return sum(count * float(tables[table]) for table, count in self.constants.items()), values
 
 
 def merged(terms: list[Term]) -> list[Term]:

@@ -8,9 +8,9 @@ import numpy as np
 from layerwise.cost_model.simulate.links import Floats
 from layerwise.cost_model.simulate.simulator import Simulator
 from layerwise.search.splits import elimination
-from layerwise.search.splits.elimination import Term
+from layerwise.search.splits.elimination import Elimination
 from layerwise.search.splits.space import Allowed, Picks, Space
-from layerwise.search.splits.tables import Weights, edge_terms, node_terms
+from layerwise.search.splits.tables import Costs, Weights, edge_terms, node_terms
 
 MOST_SUMS = 2**21  # in one elimination, unless more candidates were asked for
 MOST_ENTRIES = 2**22  # in the table that it leaves
@@ -22,50 +22,56 @@ class Solution(NamedTuple):
     memory_bytes: float
 
 
+class Restriction(NamedTuple):
+    """The sum over some of each variable's candidates."""
+
+    allowed: Allowed
+    tables: list[tuple[Costs, Allowed]]  # the distinct ones, with what is allowed along each dim
+    terms: list[tuple[tuple[int, ...], int]]  # the variables that have a choice, and the table
+    elimination: Elimination
+
+
 class Problem:
     def __init__(self, space: Space, simulator: Simulator) -> None:
-        self.space, self.simulator = space, simulator
-        self.edges, self.nodes = edge_terms(space, simulator), node_terms(space, simulator)
-        self._orders: dict[Hashable, tuple[list[int], Allowed]] = {}
+        self.space, self.simulator, self.edges = space, simulator, edge_terms(space, simulator)
+        self.reprice_layers()
 
     def reprice_layers(self) -> None:
-        """Once some have been timed."""
+        """At first, and once some have been timed."""
         self.nodes = node_terms(self.space, self.simulator)
+        self._restrictions: dict[Hashable, Restriction] = {}
+        self._solved: dict[tuple[int, Weights], tuple[Picks, float]] = {}
 
-    def _order(self, allowed: Allowed) -> tuple[list[int], Allowed]:
+    def restriction(self, allowed: Allowed) -> Restriction:
         """A variable with one candidate is no variable. Lists are cut from the end where a table would be too large."""
-        key = tuple(allowed)
-        if key not in self._orders:
-            scopes = ([v for v in variables if len(allowed[v]) > 1] for variables, _ in self.edges)
-            order = elimination.min_fill_order(len(allowed), scopes)
-            most_sums = max(MOST_SUMS, self.space.most**3)
-            sizes = elimination.fit_sizes([len(own) for own in allowed], order, most_sums, MOST_ENTRIES)
-            self._orders[key] = [v for v, _ in order], [own[:size] for own, size in zip(allowed, sizes, strict=True)]
-        return self._orders[key]
-
-    def restricted(self, allowed: Allowed, weights: Weights) -> list[Term]:
-        """The weighted tables, over the allowed candidates only."""
-        tables: dict[Hashable, Floats] = {}
-        numbers = {own: number for number, own in enumerate(dict.fromkeys(allowed))}
-        number_of = [numbers[own] for own in allowed]  # quicker to hash than the lists
-        terms = []
+        if (key := tuple(allowed)) in self._restrictions:
+            return self._restrictions[key]
+        scopes = ([v for v in variables if len(allowed[v]) > 1] for variables, _ in self.edges)
+        order = elimination.min_fill_order(len(allowed), scopes)
+        most_sums = max(MOST_SUMS, self.space.most**3)
+        sizes = elimination.fit_sizes([len(own) for own in allowed], order, most_sums, MOST_ENTRIES)
+        allowed = [own[:size] for own, size in zip(allowed, sizes, strict=True)]
+        lists: dict[tuple[int, ...], int] = {}
+        list_of = [lists.setdefault(own, len(lists)) for own in allowed]  # quicker to hash than the lists
+        numbers: dict[Hashable, int] = {}
+        tables, terms = list[tuple[Costs, Allowed]](), []
         for variables, costs in self.edges + self.nodes:
-            key = id(costs), *[number_of[v] for v in variables]
-            if key not in tables:
-                table = costs.weighted(weights)
-                for dim, own in reversed(list(enumerate(allowed[v] for v in variables))):
-                    if len(own) == 1 or own != tuple(range(table.shape[dim])):
-                        table = table.take(own[0] if len(own) == 1 else own, dim)
-                tables[key] = table
-            terms.append(Term(tuple([v for v in variables if len(allowed[v]) > 1]), tables[key]))
-        return terms
+            number = numbers.setdefault((id(costs), *[list_of[v] for v in variables]), len(numbers))
+            if number == len(tables):
+                tables.append((costs, [allowed[v] for v in variables]))
+            terms.append((tuple([v for v in variables if len(allowed[v]) > 1]), number))
+        steps = Elimination(len(allowed), terms, [variable for variable, _ in order])
+        return self._restrictions.setdefault(key, Restriction(allowed, tables, terms, steps))
 
     def solve(self, allowed: Allowed, weights: Weights) -> Solution:
         if all(len(own) == 1 for own in allowed):
             return self.evaluate(tuple(own[0] for own in allowed), weights)
-        order, allowed = self._order(allowed)
-        objective, values = elimination.solve(len(allowed), self.restricted(allowed, weights), order)
-        picks = tuple(own[value] for own, value in zip(allowed, values, strict=True))
+        restriction = self.restriction(allowed)
+        key = id(restriction), weights if weights.price else Weights(weights.exposed)
+        if key not in self._solved:
+            objective, values = restriction.elimination.solve([weighted(*own, weights) for own in restriction.tables])
+            self._solved[key] = tuple(own[v] for own, v in zip(restriction.allowed, values, strict=True)), objective
+        picks, objective = self._solved[key]
         return Solution(picks, objective, self.memory(picks, weights))
 
     def memory(self, picks: Picks, weights: Weights) -> float:
@@ -100,3 +106,12 @@ class Problem:
                 moves[variables[0]] += table[:, picks[variables[1]]]
                 moves[variables[1]] += table[picks[variables[0]]]
         return list(zip(compute, moves, strict=False))
+
+
+def weighted(costs: Costs, allowed: Allowed, weights: Weights) -> Floats:
+    """The weighted table over the allowed candidates, without the dims that have only one."""
+    table = costs.weighted(weights)
+    for dim, own in reversed(list(enumerate(allowed))):
+        if len(own) == 1 or own != tuple(range(table.shape[dim])):
+            table = table.take(own[0] if len(own) == 1 else own, dim)
+    return table

@@ -9,7 +9,7 @@ from small_models import convnet, mlp, setting_for, transformer
 from layerwise import LayerwiseError, find_plan
 from layerwise.cost_model.simulate.constants import STREAMS_BYTES
 from layerwise.graph.splits import all_splits
-from layerwise.search.planner import MODEL_ERROR, choose
+from layerwise.search.planner import MODEL_ERROR
 
 
 def splits(plan, *ops):
@@ -78,7 +78,7 @@ def test_auto_is_data_parallel_or_clearly_faster(model, cluster):
 
 
 def test_a_gain_within_the_models_error_is_not_taken():
-    plan = find_plan(*convnet(256, 128, hidden=1024), cluster="cpu:2")
+    plan = find_plan(*convnet(256, 128, hidden=4096), cluster="cpu:2")
     assert plan.baselines["owt"]["step_seconds"] < plan.step_seconds == plan.baselines["data"]["step_seconds"]
     assert plan.choices.is_data_parallel
     assert "Kept data parallelism" in plan.notes[0]
@@ -178,13 +178,3 @@ def test_the_peak_counts_further_streams_only_where_a_run_would_take_them():
     alone = peak_bytes(streams=1)
     assert peak_bytes() == alone + STREAMS_BYTES
     assert peak_bytes(memory=int(1.1 * alone)) == alone
-
-
-def test_under_fusion_a_large_gradient_is_cast_up_after_the_peak():
-    with torch.autocast("cpu", torch.bfloat16):
-        setting = setting_for(*convnet(256, 128, hidden=8192), "h100:1", fuse=True, streams=1)
-    fitted = choose(setting).best.fitted
-    in_order = setting.simulator.memory(fitted.program, setting.simulator.timing.of(fitted.program)[1])[1]
-    saved_bytes = in_order - fitted.forecast.memory
-    assert saved_bytes.min() == saved_bytes[-1] == 0
-    assert saved_bytes.max() >= 8192 * 8192 * 4

@@ -35,8 +35,11 @@ def order_of(count, terms):
     return elimination.min_fill_order(count, [term.variables for term in terms])
 
 
-def solved(count, terms):
-    return elimination.solve(count, terms, [variable for variable, _ in order_of(count, terms)])
+def solved(count, terms, order=None):
+    tables = {id(table): table for _, table in terms}
+    numbered = [(variables, list(tables).index(id(table))) for variables, table in terms]
+    order = order or [variable for variable, _ in order_of(count, terms)]
+    return elimination.Elimination(count, numbered, order).solve(list(tables.values()))
 
 
 def by_cp_sat(sizes, terms):
@@ -65,7 +68,7 @@ def test_elimination_equals_brute_force(seed, monkeypatch):
     sizes, terms = random_graph(seed, 1 + seed % 7, 4, reach=7)
     least = min(cost(terms, values) for values in itertools.product(*map(range, sizes)))
     any_order = np.random.default_rng(seed).permutation(len(sizes)).tolist()
-    for total, values in (solved(len(sizes), terms), elimination.solve(len(sizes), terms, any_order)):
+    for total, values in (solved(len(sizes), terms), solved(len(sizes), terms, any_order)):
         assert total == cost(terms, values) == least
 
 
