@@ -43,6 +43,39 @@ class LanguageLoss(nn.Module):
         return self.model(tokens, labels=tokens, use_cache=False).loss
 
 
+class DetectionLoss(nn.Module):
+    """RetinaNet on a ResNet-50, with 8 boxes in each image. Its matching of boxes to anchors branches on values."""
+
+    def __init__(self, batch, pixels):
+        import torchvision
+
+        super().__init__()
+        self.model = torchvision.models.detection.retinanet_resnet50_fpn(weights=None, weights_backbone=None)
+        corners = torch.rand(batch, 8, 2) * pixels / 2
+        boxes = torch.cat([corners, corners + 32 + torch.rand(batch, 8, 2) * pixels / 3], 2)
+        self.targets = [{"boxes": own, "labels": torch.randint(1, 91, (8,))} for own in boxes]
+
+    def forward(self, images):
+        return sum(self.model(list(images), self.targets).values())
+
+
+class DenoisingLoss(nn.Module):
+    """The U-Net of DDPM at 256 pixels, with 114M parameters."""
+
+    def __init__(self, batch):
+        import diffusers
+
+        super().__init__()
+        downs, ups = ["DownBlock2D"] * 6, ["UpBlock2D"] * 6
+        downs[4], ups[1] = "AttnDownBlock2D", "AttnUpBlock2D"
+        channels = 128, 128, 256, 256, 512, 512
+        self.model = diffusers.UNet2DModel(256, block_out_channels=channels, down_block_types=downs, up_block_types=ups)
+        self.register_buffer("times", torch.randint(1000, (batch,)))
+
+    def forward(self, images):
+        return F.mse_loss(self.model(images, self.times).sample, images)
+
+
 def workload(name, batch, device="cuda"):
     """A model, a batch, and the loss of the model's output."""
     torch.manual_seed(0)
@@ -52,6 +85,10 @@ def workload(name, batch, device="cuda"):
 
             model = LanguageLoss(transformers.GPT2LMHeadModel(transformers.GPT2Config()))
             return model, torch.randint(50257, (batch, 1024)), lambda loss: loss
+        if name in ("retinanet", "unet"):
+            model, pixels = (DetectionLoss(batch, 800), 800) if name == "retinanet" else (DenoisingLoss(batch), 256)
+            images = torch.rand(batch, 3, pixels, pixels).contiguous(memory_format=torch.channels_last)
+            return model.to(memory_format=torch.channels_last), images, lambda loss: loss
         import torchvision
 
         if name.startswith("resnet:"):  # the number of bottleneck blocks in each stage

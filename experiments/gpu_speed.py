@@ -21,7 +21,8 @@ from records import RESULTS, markdown, publish, store
 import layerwise
 
 SMALL = [("alexnet", 128), ("resnet50", 32), ("googlenet", 32), ("inception_v3", 32), ("inception_v3", 8)]
-LARGE = [("resnet50", 256), ("gpt2", 8)]
+LIBRARIES = [("retinanet", 4), ("unet", 8)]
+LARGE = [("resnet50", 256), ("gpt2", 8), *LIBRARIES]
 FRAGMENTS = [("alexnet", 128, 2), ("alexnet", 128, 4)]
 ROUNDS, ROUND_SECONDS, SWEEPS = 9, 0.12, 3
 NAME = "gpu_speed"
@@ -110,6 +111,11 @@ def measure(case):
     model, x, step, loss, result["start_seconds"] = start(case)
     if case["method"] == "second start":
         return result
+    if case["method"] == "eager":
+        torch.cuda.empty_cache()
+        runs.take_turn(case)
+        return result | figures(model, x, step, loss)
+    step().item()  # a part's graphs are recorded at its second call
     model.release_graphs()
     torch.cuda.empty_cache()
     if compares:
@@ -137,6 +143,7 @@ def second_start(row):
 
 def cases():
     rows = [{"model": m, "batch": b, "method": "layerwise"} for m, b in SMALL + LARGE]
+    rows += [{"model": m, "batch": b, "method": "eager"} for m, b in LIBRARIES]
     rows += [{"model": "all", "batch": 0, "method": "unfused"}]
     return rows + [
         {"model": m, "batch": b, "method": "fragments", "options": {"fragments": n}} for m, b, n in FRAGMENTS
@@ -157,7 +164,7 @@ def report(stored):
         own, peer = methods["layerwise"][0], methods["layerwise"][0]["compile"]
         best = {method: min(row["seconds"] for row in rows) for method, rows in methods.items()}
         ablation = [
-            plain.get((name, batch, "eager")),
+            plain.get((name, batch, "eager")) or best.get("eager"),
             plain.get((name, batch, "graph")),
             own["sweep_seconds"].get("1"),
             own["seconds"],

@@ -1,6 +1,7 @@
 """`parallelize` and `find_plan`."""
 
 import contextlib
+import functools
 import os
 import time
 import warnings
@@ -19,19 +20,23 @@ from layerwise.errors import CaptureError, FallbackWarning, LayerwiseError
 from layerwise.garbage import without_collection
 from layerwise.graph import trees
 from layerwise.graph.capture import capture
+from layerwise.graph.ir import Graph
+from layerwise.graph.parts.find import divide
 from layerwise.host_memory import require_room
 from layerwise.launch.dry_precision import dry_precision
 from layerwise.mesh import Mesh
 from layerwise.plan import Plan
-from layerwise.runtime.module import fallback
 from layerwise.runtime.module.job import Job, Setup
 from layerwise.runtime.module.parallel import ParallelModule
+from layerwise.runtime.module.parts import share
 from layerwise.runtime.optimizers import optimizer_kind, repoint
 from layerwise.runtime.ranks.groups import Ranks, join, world
 from layerwise.runtime.weights.distribute import distribute
 from layerwise.search.builder import ProgramBuilder, for_optimizer
 from layerwise.search.explain import write_plan
 from layerwise.search.options import Options
+from layerwise.search.part_builder import PartBuilder, eager_bytes
+from layerwise.search.parts import plan_parts
 from layerwise.search.planner import choose, measure_layers
 from layerwise.search.setting import prepare
 from layerwise.search.splits.strategies import BASELINES
@@ -59,8 +64,8 @@ def find_plan(
     with dry_precision(device) if for_gpus else contextlib.nullcontext(list[str]()) as notes, collecting:
         plan = make_plan(model, args, kwargs, machines, chosen, device, dry=True)
     plan = replace(plan, notes=[*notes, *plan.notes])
-    if plan.fallback:
-        warnings.warn(fallback.message(plan.fallback), FallbackWarning, stacklevel=2)
+    if plan.fallback and plan.eager_share > share.MOST_EAGER:
+        warnings.warn(share.message(plan.fallback), FallbackWarning, stacklevel=2)
     return plan
 
 
@@ -108,11 +113,9 @@ def parallelize(
     if isinstance(optimizer, torch.optim.Optimizer):
         repoint(optimizer, replaced)
     builder = ProgramBuilder(given)
-    setup = Setup(builder, builder.rates, [t.shape for t in tensors_of(args, kwargs)])
-    shared = Job.of(model, given, ranks, setup)
-    if given.fallback:
-        shared.warn(fallback.message(given.fallback))
-    return ParallelModule(model, shared)
+    shapes = [tensor.shape for tensor in tensors_of(args, kwargs)]
+    setup = Setup(builder, builder.rates, shapes, functools.partial(PartBuilder, given), eager_bytes(given))
+    return ParallelModule(model, Job.of(model, given, ranks, setup))
 
 
 def example_call(
@@ -177,26 +180,26 @@ def make_plan(
         memory_bytes=options.memory or cluster.device.memory_bytes,
         host_bytes=options.host_bytes(cluster.per_node) * (cluster.device.kind == "cuda"),
     )
-    try:
-        graph = capture(model, args, kwargs, device, compact=options.compact, outputs=options.outputs)
-    except CaptureError as error:
-        if error.failed and (dry or not (args or kwargs)):
-            raise LayerwiseError(
-                f"The model cannot run the example call: {error}. Check the example's shapes and types."
-            ) from error
-        if options.memory:
-            raise LayerwiseError(
-                f"`memory` cannot be held for a model that is not captured: {error}. Remove the cause, or the budget."
-            ) from error
-        plan = replace(
-            plan, fallback=str(error), baselines=dict.fromkeys(BASELINES), search={"seconds": 0.0, "gap": 0.0}
-        )
-    else:
+
+    def search(blank: Plan, graph: Graph, options: Options) -> Plan:
         with torch.autocast(device.type, enabled=False), torch.device("cpu"):
             setting = prepare(graph, cluster, options)
             if options.measure:
                 measure_layers(setting, device, progress.track)
-            plan = write_plan(plan, setting, choose(setting))
+            return write_plan(blank, setting, choose(setting))
+
+    try:
+        graph = capture(model, args, kwargs, device, compact=options.compact, outputs=options.outputs)
+    except CaptureError as error:
+        division = divide(model, args, kwargs, device, options.compact, error)
+        if error.failed and division.stopped and (dry or not (args or kwargs)):
+            raise LayerwiseError(
+                f"The model cannot run the example call: {error}. Check the example's shapes and types."
+            ) from error
+        blank = replace(plan, baselines=dict.fromkeys(BASELINES), search={"seconds": 0.0, "gap": 0.0})
+        plan = plan_parts(blank, division, model, device, cluster, options, search)
+    else:
+        plan = search(plan, graph, options)
     return replace(plan, search={**plan.search, "total_seconds": time.perf_counter() - start})
 
 

@@ -74,12 +74,18 @@ class ProgramBuilder:
         # Estimates and timings place copies alike, so the planned call's peak is the plan's.
         planned_bytes = 0 if target_bytes else min(plan.peak_bytes * 1.02, plan.memory_bytes)
         if fitted is None or fitted.forecast.peak_bytes > max(fitter.budget.peak_bytes, planned_bytes):
-            fitted = fitter.fit(plain)
-            if not fitter.fits(fitted):
-                raise LayerwiseError(
-                    f"This call needs more than the {format_bytes(plan.memory_bytes)} a device that the plan allows, "
-                    "even with recomputation. Plan with the largest call as the example, or raise `memory`."
-                )
+            fitted = self._fitted(plain, fitter)
+        return self._finished(fitted)
+
+    def _fitted(self, plain: Program, fitter: Fitter) -> Fitted:
+        if not fitter.fits(fitted := fitter.fit(plain)):
+            raise LayerwiseError(
+                f"This call needs more than the {format_bytes(self.plan.memory_bytes)} a device that the plan allows, "
+                "even with recomputation. Plan with the largest call as the example, or raise `memory`."
+            )
+        return fitted
+
+    def _finished(self, fitted: Fitted) -> Program:
         outside_bytes = fitted.forecast.fixed_bytes - LIBRARY_BYTES[self.cluster.device.kind]
         return replace(fitted.program, peak_bytes=fitted.forecast.peak_bytes, fixed_bytes=outside_bytes)
 
@@ -90,7 +96,7 @@ def for_optimizer(plan: Plan, model: nn.Module, optimizer: str) -> Plan:
     if optimizer == planned:
         return plan
     plan = replace(plan, options={**plan.options, "optimizer": optimizer})
-    if plan.fallback:
+    if not plan.peak_bytes:
         return plan
 
     def shard_bytes(name: str, parameter: nn.Parameter) -> int:

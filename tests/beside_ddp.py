@@ -2,14 +2,17 @@
 
 import contextlib
 import warnings
+from unittest import mock
 
 import torch
 from same_as_ddp import Lambda, assert_close, batch, rank, tensors_of, wrap
 from torch import nn
 
 import layerwise
+from layerwise.runtime.module.router import Router
 
 SHAPE = (3, 2, 6, 4)
+ANY = object()  # for `warns`: warnings may come, or not
 
 
 def network():
@@ -32,13 +35,17 @@ def stepped(model):
     model.zero_grad()
 
 
-def beside_ddp(loop, make=network, example=None, warns=None, tolerance=1e-8, unused=False, **options):
-    """`loop(model)` may return tensors to compare. A fallback fails, unless its message matches `warns`."""
+def beside_ddp(loop, make=network, example=None, warns=None, tolerance=1e-8, unused=False, in_parts=None, **options):
+    """`loop(model)` may return tensors to compare. A fallback fails, unless its message matches `warns`.
+
+    With `in_parts`, some call must run in parts for that cause, and may warn.
+    """
     torch.manual_seed(rank())
     ddp = nn.parallel.DistributedDataParallel(make(), find_unused_parameters=unused)
     wanted = loop(ddp)
     torch.manual_seed(rank())
-    with warnings.catch_warnings(record=True) as caught:
+    spy = mock.patch.object(Router, "_eagerly", autospec=True, side_effect=Router._eagerly)
+    with warnings.catch_warnings(record=True) as caught, spy if in_parts else contextlib.nullcontext() as eagerly:
         warnings.simplefilter("always", layerwise.FallbackWarning)
         if example is None:
             model = wrap(make(), mine(0), **options)
@@ -47,7 +54,10 @@ def beside_ddp(loop, make=network, example=None, warns=None, tolerance=1e-8, unu
             model = layerwise.parallelize(make(), *example, cluster=cluster, fuse=False, **options)
         got = loop(model)
     causes = [str(warning.message) for warning in caught if warning.category is layerwise.FallbackWarning]
-    assert (len(causes) == 1 and warns in causes[0]) if warns else not causes, causes
+    if in_parts:
+        assert any(in_parts in call.args[4] for call in eagerly.call_args_list), eagerly.call_args_list
+        warns = ANY
+    assert warns is ANY or ((len(causes) == 1 and warns in causes[0]) if warns else not causes), causes
     for index, pair in enumerate(zip(tensors_of(got), tensors_of(wanted), strict=True)):
         assert_close(*pair, f"result {index}", tolerance)
     theirs = ddp.state_dict(keep_vars=True)
@@ -65,6 +75,6 @@ def counting(result=lambda *_: None):
 
 @contextlib.contextmanager
 def hooked(model):
-    """Calls made here fall back."""
+    """Calls made here run in parts."""
     with model.module.out.register_forward_hook(counting(lambda module, args, output: output * 2)):
         yield

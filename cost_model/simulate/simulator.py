@@ -182,6 +182,7 @@ class Simulator:
             given
             + output_bytes(program, UNREAD_COPIES)
             + (1 + self.optimizer.state) * trained
+            + program.source.outside_bytes
             + constants.LIBRARY_BYTES[self.cluster.device.kind]
         )
 

@@ -18,8 +18,11 @@ LOG_COLUMNS = 200  # a file or a pipe has no width, and wrapped names are hard t
 def print_plan(plan: Plan) -> None:
     """A table by layer, then the verdict against the baselines."""
     print_line(plan_text.title(plan), "bold")
-    if not plan.fallback:
+    if not plan.is_all_eager:
         print_table(plan_text.layer_table(plan_text.fold(plan.layers)), {"split": STYLES})
+    for table in plan_text.part_tables(plan):
+        print_table(table)
+    if not plan.is_all_eager:
         print_table(plan_text.verdict_table(plan))
     print_line("")
     print_line(plan_text.verdict(plan), "bold")

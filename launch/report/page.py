@@ -49,6 +49,7 @@ def render(plan: Plan, cases: WhatIf) -> str:
         remarks=plan_text.remarks(plan),
         verdict_table=plan_text.verdict_table(plan),
         verdict_bars=_shares(steps),
+        part_tables=plan_text.part_tables(plan),
         graph=charts.graph(plan),
         factors=[label or "whole" for label in (*LABELS, None) if label in axes],
         any_sharded=any(layer.get("sharded") for layer in plan.layers),

@@ -103,7 +103,7 @@ def batches_of(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None) ->
 
 def explore(plan: Plan, model: nn.Module, batches: ScaledCall) -> WhatIf:
     """Layer times are estimated in every case, the plan's own included, so that the cases compare."""
-    if plan.fallback:
+    if plan.is_all_eager:
         return WhatIf(missing="The model cannot be captured.")
     if {name: list(p.shape) for name, p in model.named_parameters()} != plan.parameters:
         raise LayerwiseError("The model's parameters are not the plan's. Give the model that was planned.")
@@ -119,7 +119,7 @@ def explore(plan: Plan, model: nn.Module, batches: ScaledCall) -> WhatIf:
             found = first if same else _plan_again(plan, model, batches(factor), machines, replicas)
         except LayerwiseError as error:
             return Case(name, machines.ranks, str(error))
-        if found.fallback:
+        if found.is_all_eager:
             return Case(name, machines.ranks, found.fallback)
         data = found.baselines.get("data")
         data_seconds = data["step_seconds"] if data and plan_text.fits(found, data) else None

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -125,5 +126,45 @@ def copy_hooks(old: torch.Tensor, new: torch.Tensor) -> None:
         new.register_post_accumulate_grad_hook(hook)
 
 
+def has_accumulation_hook(tensor: torch.Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def divert_once(node: Any, take: Callable[[torch.Tensor], None]) -> None:
+    """In a leaf's hook: once the other hooks have had their say, the gradient goes to `take` and not into `.grad`."""
+
+    def hook(gradients: Any) -> tuple[None]:
+        handles.pop().remove()
+        take(gradients[0])
+        return (None,)
+
+    handles = [node.register_prehook(hook)]
+
+
 def has_plain_hook(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
+
+
+def checkpoint_frame() -> tuple[Any, bool] | None:
+    """What stands for the `checkpoint(use_reentrant=False)` call under way, and whether it is being recomputed."""
+    hooks = saved_tensor_hooks()
+    if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+        return None
+    pack = inspect.unwrap(hooks[0])
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
+    if "frame" in cells:
+        return cells["frame"].cell_contents, False
+    return cells["target_frame_ref"].cell_contents(), True
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    taken = []
+    while (hooks := saved_tensor_hooks()) is not None:
+        taken.append(hooks)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(taken):
+            torch._C._autograd._push_saved_tensors_default_hooks(*hooks)

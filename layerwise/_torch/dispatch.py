@@ -5,7 +5,7 @@ import functools
 import logging
 import operator
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,8 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
 )
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
+from torch.utils.flop_counter import flop_registry
 
 from layerwise._torch.modules import patched
 
@@ -41,6 +42,7 @@ add_to_all = torch._foreach_add_
 zero_all = torch._foreach_zero_
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+TO_COPY = torch.ops.aten._to_copy.default
 overload_name = operator.attrgetter("_overloadname")
 Operator = OpOverload | torch._ops.OpOverloadPacket
 fake_mode = functools.partial(FakeTensorMode, allow_non_fake_inputs=True, allow_fallback_kernels=False)
@@ -114,3 +116,34 @@ def with_autograd(mode: FakeTensorMode) -> Iterator[None]:
 def quiet_fake_errors() -> contextlib.AbstractContextManager[None]:
     """Fake tensors log the traceback of an error that they also raise."""
     return patched(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
+
+
+def in_fake_mode() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def flops_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> float:
+    """Of matrix arithmetic, as `FlopCounterMode` counts it, and in the kernels that it leaves out."""
+    aten, packet = torch.ops.aten, getattr(op, "overloadpacket", None)
+    if packet is aten._scaled_dot_product_flash_attention_for_cpu:
+        return float(2 * args[0].shape[:-1].numel() * args[1].shape[-2] * (args[0].shape[-1] + args[2].shape[-1]))
+    if packet is aten._grouped_mm:
+        return float(2 * args[0].numel() * args[1].shape[-1])
+    if packet in (aten.mkldnn_rnn_layer, aten._cudnn_rnn):
+        weights = args[1] if packet is aten._cudnn_rnn else args[1:3]
+        return float(2 * args[0].shape[:-1].numel() * sum(w.numel() for w in weights if w.ndim == 2))
+    formula = flop_registry.get(packet)
+    return 0.0 if formula is None else float(formula(*args, **kwargs, out_val=result))
+
+
+@contextlib.contextmanager
+def without_mode(mode: TorchDispatchMode) -> Iterator[None]:
+    """Leaves `mode` for a while, if it is the innermost."""
+    is_innermost = _get_current_dispatch_mode() is mode
+    if is_innermost:
+        mode.__exit__(None, None, None)
+    try:
+        yield
+    finally:
+        if is_innermost:
+            mode.__enter__()

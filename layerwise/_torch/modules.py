@@ -3,7 +3,8 @@
 import contextlib
 import dis
 import sys
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
@@ -90,3 +91,88 @@ def hook_owner(frame: FrameType) -> torch.nn.Module | None:
 def relist_weights(module: torch.nn.RNNBase) -> None:
     """A recurrent layer keeps its own list of its parameters."""
     module._flat_weights = [getattr(module, name, None) for name in module._flat_weights_names]
+
+
+def has_own_hooks(module: torch.nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+@contextlib.contextmanager
+def without_forward_hooks(model: torch.nn.Module) -> Iterator[None]:
+    """Pre-hooks stay, since they often make the weights."""
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            stack.enter_context(patched(module, "_forward_hooks", {}))
+        stack.enter_context(patched(torch.nn.modules.module, "_global_forward_hooks", {}))
+        yield
+
+
+class Detour:
+    """Sends a module's calls to `serve(detour, module, args, kwargs)`.
+
+    It stands in the slot that `Module.compile` fills, which is no part of the module's state: a copy or a pickle of
+    the module has nothing there.
+    """
+
+    def __init__(self, module: torch.nn.Module, serve: Callable[..., Any]) -> None:
+        self.module, self.serve = weakref.ref(module), serve
+        self.before = vars(module).get("_compiled_call_impl")
+        vars(module)["_compiled_call_impl"] = self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self.module()
+        if torch.compiler.is_compiling():
+            return module._call_impl(*args, **kwargs)
+        return self.serve(self, module, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def go_on(self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """As if there were no detour."""
+        return (self.before or module._call_impl)(*args, **kwargs)
+
+    def remove(self) -> None:
+        if (module := self.module()) is not None and detour_of(module) is self:
+            put_or_drop(module, "_compiled_call_impl", self.before)
+
+
+def detour_of(module: torch.nn.Module) -> Detour | None:
+    found = vars(module).get("_compiled_call_impl")
+    return found if isinstance(found, Detour) and found.module() is module else None
+
+
+def put_or_drop(module: torch.nn.Module, name: str, value: Any) -> None:
+    vars(module).pop(name, None) if value is None else vars(module).update({name: value})
+
+
+def call_plainly(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Its hooks and its `forward`, past any detour."""
+    return module._call_impl(*args, **kwargs)
+
+
+def call_around(
+    module: torch.nn.Module, inner: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Runs the module's hooks as torch does, around `inner(args, kwargs)` in the place of its `forward`."""
+    if not has_own_hooks(module) and not global_hooks():
+        return inner(args, kwargs)
+    before = vars(module).get("forward")
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        put_or_drop(module, "forward", before)
+        return inner(args, kwargs)
+
+    vars(module)["forward"] = forward
+    try:
+        return module._call_impl(*args, **kwargs)
+    finally:
+        if vars(module).get("forward") is forward:
+            put_or_drop(module, "forward", before)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether `torch.compile` has wrapped it."""
+    return "_orig_mod" in module._modules

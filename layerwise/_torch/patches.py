@@ -115,3 +115,28 @@ def orthogonalise_whole_tensors(muon: Any, whole: Callable[[torch.Tensor], torch
     muon.zeropower_via_newtonschulz = functools.wraps(stock)(
         lambda G, *args, **kwargs: stock(whole(G), *args, **kwargs)
     )
+
+
+# At the first eager pass that needs other ranks.
+
+COLLECTIVES = (
+    "_allgather_base", "_reduce_scatter_base", "all_gather_single", "all_to_all_single", "allgather",
+    "allgather_coalesced", "allreduce", "allreduce_coalesced", "alltoall", "alltoall_base", "barrier", "broadcast",
+    "gather", "gather_single", "reduce", "reduce_scatter", "reduce_scatter_single", "scatter",
+)  # fmt: skip
+
+
+@functools.cache
+def before_collectives(meet: Callable[[torch.distributed.ProcessGroup], None]) -> None:
+    """Eager code may call a collective in forward or backward, as SyncBatchNorm does. There is no hook for that."""
+
+    def preceded(stock: Any) -> Any:
+        def collective(group: torch.distributed.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+            meet(group)
+            return stock(group, *args, **kwargs)
+
+        return collective
+
+    for name in COLLECTIVES:
+        if stock := getattr(torch.distributed.ProcessGroup, name, None):
+            setattr(torch.distributed.ProcessGroup, name, preceded(stock))

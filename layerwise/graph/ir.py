@@ -153,6 +153,12 @@ class Graph:
     parameter_blocks: Mapping[str, Hashable] | None = None  # if they must be as another graph of the model has them
     symbols: Symbols = field(default_factory=Symbols)
     deputies: list[Deputy] = field(default_factory=list)
+    outside_bytes: int = 0  # that eager code holds around it, where it joins a model's parts
+
+    @property
+    def spans_replicas(self) -> bool:
+        """Whether it has a SyncBatchNorm."""
+        return any(layer.rule.two_pass and layer.rule.two_pass.across_replicas for layer in self.layers)
 
     def uses(self) -> Iterator[tuple[Value, Layer, int]]:
         for layer in self.layers:

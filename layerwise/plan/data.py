@@ -35,6 +35,7 @@ MEMORY_POLICIES = ("auto", "offload_all", "offload_convolutions", "recompute_all
 Seconds = Annotated[float, number(0, 1e12)]
 Change = Annotated[float, number(-1e12, 1e12)]
 Bytes = Annotated[float, number(0, 1e30)]
+Share = Annotated[float, number(0, 1.001)]
 Count = Annotated[int, whole(1, 2**31)]
 PlannedRanks = Annotated[int, whole(1, LIMIT_RANKS)]
 AxisSizes = Annotated[list[Annotated[int, whole(2, LIMIT_RANKS)]], at_most(LIMIT_DIMS)]
@@ -73,6 +74,21 @@ class PlannedLayer(TypedDict, total=False):
     offloaded_bytes: Bytes
     bytes_sent: Bytes
     runner_up: RunnerUp | None
+
+
+class PlannedPart(TypedDict):
+    module: Text
+    calls: Count
+    share: Share  # of the example's FLOPs
+
+
+class EagerStretch(TypedDict):
+    """A module whose own Python runs on every call."""
+
+    module: Text
+    cause: Text
+    line: Text
+    share: Share
 
 
 class _Named(TypedDict):
@@ -141,7 +157,7 @@ class _SavedForecast(TypedDict, total=False):
     link_bytes: ByName[Bytes]
     stream_seconds: ByName[Seconds]
     fragment_seconds: ByName[Seconds]
-    without_rule: ByName[Annotated[float, number(0, 1.001)]]
+    without_rule: ByName[Share]
     measured: ByName[Flag]
 
 
@@ -164,7 +180,10 @@ class PlanData:
     fragments: Count = 1
     light_fragments: Flag = False
     interiors: Flag = False
-    fallback: Text | None = None  # why the model cannot be captured
+    fallback: Text | None = None  # why the model cannot be captured whole
+    eager_share: Share = 0  # of the example's FLOPs, outside any program
+    parts: Annotated[list[PlannedPart], at_most(LIMIT_LAYERS)] = field(default_factory=list)
+    eager: Annotated[list[EagerStretch], at_most(LIMIT_LAYERS)] = field(default_factory=list)
 
     cluster: dict[str, Any]
     options: Annotated[dict[str, Any], checked_as(_SavedOptions)] = field(default_factory=dict)
@@ -182,6 +201,10 @@ class PlanData:
     @property
     def ranks(self) -> int:
         return Mesh(tuple(self.mesh)).ranks
+
+    @property
+    def is_all_eager(self) -> bool:
+        return bool(self.fallback) and not self.parts
 
     @property
     def choices(self) -> Choices:

@@ -32,7 +32,7 @@ _LONGEST_LISTS = {"mesh": LIMIT_DIMS, "parameters": LIMIT_DIMS, "storage": LIMIT
 _TOO_MANY_DIMS = re.compile(rb'"(?:shape|axes)"\s*+:\s*+\[(?:[^,\]]*+,){%d}' % LIMIT_DIMS)
 _TOTALS = ("step_seconds", "peak_bytes", "bytes_sent")
 _LEADING = ("format", *_TOTALS, "baselines", "search", "notes", "source")
-_ONE_ENTRY_A_LINE = ("baselines", "parameters", "layers", "storage", "saved", "forecast")
+_ONE_ENTRY_A_LINE = ("baselines", "parts", "eager", "parameters", "layers", "storage", "saved", "forecast")
 
 
 def read(path: str | os.PathLike[str]) -> Any:
@@ -105,7 +105,7 @@ def checked(data: Any, where: str) -> dict[str, Any]:
         _check_forecast(fields.get("forecast", {}))
     except Mismatch as error:
         raise _refusal(where, error) from None
-    return fields
+    return {"eager_share": 1, **fields} if fields.get("fallback") else fields
 
 
 def _check_mesh(fields: Mapping[str, Any]) -> Mesh:
@@ -124,7 +124,11 @@ def _check_mesh(fields: Mapping[str, Any]) -> Mesh:
 
 
 def _check_layers(fields: Mapping[str, Any], mesh: Mesh) -> None:
-    if fields.get("fallback") and (fields["layers"] or fields["storage"] or fields["saved"]):
+    if (
+        fields.get("fallback")
+        and not fields.get("eager")
+        and (fields["layers"] or fields["storage"] or fields["saved"])
+    ):
         raise Mismatch("says that the model is not captured, yet the plan has choices for it", "fallback")
     earlier: set[str] = set()
     for index, layer in enumerate(fields["layers"]):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, takewhile
+from typing import Any
 
 from layerwise.graph.factors import LABELS
 from layerwise.plan.data import Figure, PlanData, PlannedLayer, compute_seconds
@@ -136,6 +137,30 @@ def layer_table(runs: Sequence[Stretch]) -> TextTable:
     return TextTable(("layers", "operator", "split", "compute", "transfer", "sent"), rows, 3)
 
 
+def part_tables(plan: PlanData) -> list[TextTable]:
+    """The parts, and the eager code around them. Modules whose paths differ only in their numbers share a row."""
+
+    def table(header: tuple[str, ...], entries: Sequence[Mapping[str, Any]], keys: tuple[str, ...]) -> TextTable:
+        groups: dict[tuple[str, ...], list[Mapping[str, Any]]] = {}
+        for entry in entries:
+            alike = (re.sub(r"\d+", "", str(entry[key])) for key in ("module", *keys))
+            groups.setdefault((*alike, str(entry[keys[-1]])), []).append(entry)
+        rows = [
+            (
+                printable(first["module"] or "the model") + f" (and {len(rest)} alike)" * bool(rest),
+                *(printable(str(first[key])) for key in keys),
+                f"{sum(each['share'] for each in (first, *rest)):.1%}",
+            )
+            for first, *rest in groups.values()
+        ]
+        if len(rows) > MOST_ROWS:
+            rows[MOST_ROWS - 1 :] = [(f"{len(rows) - MOST_ROWS + 1:,} more", *[""] * (len(keys) + 1))]
+        return TextTable((*header, "FLOPs"), rows, 3 if len(keys) > 1 else 1)
+
+    parts = table(("part", "calls"), plan.parts, ("calls",))
+    return [own for own in (parts, table(("runs eagerly", "because", "at"), plan.eager, ("cause", "line"))) if own.rows]
+
+
 def fits(plan: PlanData, baseline: Mapping[str, float]) -> bool:
     return bool(baseline.get("fits", baseline["peak_bytes"] <= plan.memory_bytes))
 
@@ -161,9 +186,9 @@ def title(plan: PlanData) -> str:
 
 
 def verdict(plan: PlanData) -> str:
-    if plan.fallback:
-        cause = printable(plan.fallback.rstrip("."))
-        return f"The model cannot be captured, so it trains data-parallel and nothing is predicted: {cause}."
+    if plan.is_all_eager:
+        cause = printable(str(plan.fallback).rstrip("."))
+        return f"The model cannot be captured, even in part, so it runs eagerly and its time is not predicted: {cause}."
     opening = f"Simulated: {format_seconds(plan.step_seconds)} a step"
     data = plan.baselines.get("data")
     if plan.ranks == 1 or not data:
@@ -194,7 +219,7 @@ def origins(plan: PlanData) -> dict[str, str]:
 
 def remarks(plan: PlanData) -> list[str]:
     """What a reader must know before trusting the verdict."""
-    if plan.fallback:
+    if plan.is_all_eager:
         return [printable(note) for note in plan.notes]
     lines = ["Inputs: " + ", ".join(f"{name} {origin}" for name, origin in origins(plan).items()) + "."]
     if large := [
@@ -207,6 +232,10 @@ def remarks(plan: PlanData) -> list[str]:
     strategy, pins = plan.options.get("strategy", "auto"), plan.options.get("pin") or {}
     if held := [f"strategy '{strategy}'"] * (strategy != "auto") + [counted(len(pins), "pin")] * bool(pins):
         lines.append(f"The search was held to {' and '.join(held)}.")
+    if plan.parts:
+        lines.append(
+            f"It runs as {counted(len(plan.parts), 'part')}, with {plan.eager_share:.1%} of the FLOPs outside."
+        )
     lines += [_execution(plan), _search(plan)]
     if ruleless := Counter(layer["op"] for layer in plan.layers if not layer.get("has_rule", True)):
         shares = plan.forecast.get("without_rule", {})
@@ -236,5 +265,6 @@ def _search(plan: PlanData) -> str:
 
 
 def describe(plan: PlanData) -> str:
-    tables = [] if plan.fallback else [layer_table(fold(plan.layers)).plain(), verdict_table(plan).plain()]
+    tables = [] if plan.is_all_eager else [layer_table(fold(plan.layers)).plain(), verdict_table(plan).plain()]
+    tables[1:1] = [table.plain() for table in part_tables(plan)]
     return "\n\n".join("\n".join(part) for part in ([title(plan)], *tables, [verdict(plan), *remarks(plan)]))

@@ -33,6 +33,7 @@ from layerwise.graph.capture.selection import OutputKeys, selected
 from layerwise.graph.capture.sharing import refuse_shared_memory
 from layerwise.graph.capture.tracer import Tracer
 from layerwise.graph.ir import Graph, Value, memory_order
+from layerwise.graph.outputs import base_of
 from layerwise.graph.symbolic.calls import Varying
 
 
@@ -45,6 +46,21 @@ class Upcoming:
     varying: Varying | None = None  # the numbers that later calls may have otherwise
 
 
+@dataclass(frozen=True)
+class Within:
+    """For a capture of a submodule's `forward` alone, without its own hooks and with the whole model's names.
+
+    Its buffers count as each replica's own, since eager code may have changed them.
+    """
+
+    path: str
+    names: Mapping[int, str]  # of the parameters and buffers, by id
+
+    @staticmethod
+    def of(model: nn.Module, path: str) -> "Within":
+        return Within(path, {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())})
+
+
 @without_collection()  # it makes many objects that stay, and each collection would go through them
 def capture(
     model: nn.Module,
@@ -54,6 +70,7 @@ def capture(
     grad_enabled: bool = True,
     compact: bool = False,
     upcoming: Upcoming | None = None,
+    within: Within | None = None,
     *,
     outputs: OutputKeys | None = None,
 ) -> Graph:
@@ -66,11 +83,12 @@ def capture(
 
     def run() -> Graph:
         tracer = Tracer(device, upcoming.varying if upcoming else None)
+        tracer.modules[0] = within.path if within else ""
         watches.append(Watch(model, functools.partial(tracer.modules.__getitem__, -1)))
         apart = upcoming.apart if upcoming else ()
         try:
             graph = contextvars.copy_context().run(
-                trace, tracer, watches[-1], args, kwargs, grad_enabled, apart, outputs
+                trace, tracer, watches[-1], args, kwargs, grad_enabled, apart, outputs, within
             )
         finally:
             watches[-1].finish()
@@ -78,6 +96,8 @@ def capture(
                 forget_cached_fakes()
         graph = tracer.symbolic.settle(replace(graph, compact=compact, layers=graph.layers.copy()))
         analyse(graph)
+        if within and any(base_of(value).kind == "input" != value.kind for value in graph.outputs):
+            raise CaptureError("it returns a view of an argument, to which the caller may write")
         return replace(graph, second_updates=second_updates(graph, tracer.checkpointed_writes, tracer.layers))
 
     try:
@@ -114,16 +134,18 @@ def trace(
     grad_enabled: bool,
     apart: Collection[str],
     keys: OutputKeys | None,
+    within: Within | None,
 ) -> Graph:
-    model = watch.model
-    refuse_unseen(model)
+    model, names = watch.model, within.names if within else {}
+    refuse_unseen(model, within.path if within else None)
     tensors: list[Tensor] = []
     skeleton = trees.flatten((tuple(args), dict(kwargs)), tensors)
     with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
         inputs = [describe("input", str(index), tensor) for index, tensor in enumerate(tensors)]
-        parameters = {p: describe("parameter", name, p) for name, p in model.named_parameters()}
+        parameters = {p: describe("parameter", names.get(id(p), name), p) for name, p in model.named_parameters()}
         buffers = {
-            b: replace(describe("buffer", name, b), shared=name not in apart) for name, b in model.named_buffers()
+            b: replace(describe("buffer", names.get(id(b), name), b), shared=name not in apart and not within)
+            for name, b in model.named_buffers()
         }
         firsts, skeleton = trees.first_places(tensors), tracer.symbolic.for_call(inputs, skeleton)
         declared = {index: tracer.declare(inputs[index], tensors[index]) for index in firsts}
@@ -139,7 +161,7 @@ def trace(
             listening(model, tracer, watch),
             watch.observing(),
         ):
-            output = call(model, *fake_call)
+            output = call(model.forward if within else model, *fake_call)
         output_skeleton, returned = edits.dismantle(selected(output, keys), containers, watch.reach)
         outputs = [tracer.value_of(tensor) for tensor in returned]
         finals = ((value, tracer.value_of(fakes[real])) for real, value in buffers.items())
@@ -159,7 +181,7 @@ def describe(kind: Any, name: str, tensor: Tensor) -> Value:
     return Value(kind, name, tuple(tensor.shape), tensor.dtype, memory_order(tensor), kind != "input", differentiable)
 
 
-def call(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def call(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     try:
         return model(*args, **kwargs)
     except LayerwiseError:
@@ -189,7 +211,7 @@ def standing_in(model: nn.Module, replacements: Mapping[Any, Tensor]) -> Iterato
 
 @contextlib.contextmanager
 def listening(model: nn.Module, tracer: Tracer, watch: Watch) -> Iterator[None]:
-    paths = {module: path for path, module in model.named_modules()}
+    paths = {module: path for path, module in model.named_modules(prefix=tracer.modules[0])}
 
     def enter(module: nn.Module, _: Any) -> None:
         tracer.modules.append(paths.get(module, tracer.modules[-1]))

@@ -16,6 +16,16 @@ def extent(offset: int, shape: Sequence[int], strides: Sequence[int], itemsize: 
     return offset * itemsize, (offset + reach * (0 not in shape)) * itemsize
 
 
+def shares_memory(parameters: Sequence[Tensor], buffers: Sequence[Tensor]) -> bool:
+    reals = {Value("parameter", "", (), real.dtype, ()): real for real in (*parameters, *buffers) if not real.is_meta}
+    own = set(map(id, parameters))
+    try:
+        refuse_shared_memory(reals, {value for value, real in reals.items() if id(real) in own})
+    except CaptureError:
+        return True
+    return False
+
+
 def refuse_shared_memory(reals: Mapping[Value, Any], changing: set[Value]) -> None:
     """A graph takes its tensors to be separate, and a plan may store them so."""
     extents = [

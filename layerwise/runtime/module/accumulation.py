@@ -3,30 +3,30 @@
 A program reduces the gradients that it computes. Two kinds of term are left for the end of the next synced backward:
 
 partial   what a program left unreduced under `no_sync`, or for a parameter's hook to see. It is alike on all ranks.
-own       what a rank got by itself: from the plain model, or from a use of the parameter in the loss.
+own       what a rank got by itself: from eager code, or from a use of the parameter in the loss.
 
+Most of the latter never wait so long: eager/ averages them in buckets, as backward goes.
 Averaging a `.grad` does no harm to the part of it that is a mean already.
 """
 
 import functools
 import operator
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from layerwise import _torch
 from layerwise.mesh import Axes
-from layerwise.program.transfers import BUCKET_BYTES
+from layerwise.runtime.eager.early import EarlyMeans
+from layerwise.runtime.eager.passes import Passes
+from layerwise.runtime.module.own.means import average_own, average_partial
 from layerwise.runtime.module.own.withheld import release, withhold
-from layerwise.runtime.ranks.groups import Ranks
-from layerwise.runtime.split.tensor import GradientSplitter, SplitTensor, local, shard_of, whole, wrap_like
+from layerwise.runtime.split.tensor import GradientSplitter, SplitTensor, whole
 
-SPARSE, DENSE = 1, 2  # a gradient that is dense on any rank becomes so on all
 GRAD = operator.attrgetter("grad")
 
 
@@ -36,23 +36,24 @@ class BackwardPass:
 
     number: int | None = None
     syncs: bool = False
-    keeps_whole: bool = False  # split parameters' gradients are whole, and the rank's own
-    nested: bool = False  # a term of a rank's own came from a backward inside it
+    eager: bool = False
+    averages_early: bool = False
+    whole: set[int] = field(default_factory=set)  # the split parameters whose `.grad` is whole, and the rank's own
     unreduced: list[tuple[Tensor, Axes]] = field(default_factory=list)
     # By parameter: the reduced gradient that autograd was given, then those of further calls, held back.
     reduced: dict[int, list[Tensor]] = field(default_factory=dict)
 
 
 class Gradients:
-    def __init__(self, module: nn.Module, ranks: Ranks, splits: bool, mixes: bool) -> None:
-        self.module, self.ranks, self.splits = module, ranks, splits
+    def __init__(self, passes: Passes, splits: bool, mixes: bool) -> None:
+        self.module, self.ranks, self.passes, self.splits = passes.module, passes.ranks, passes, splits
+        self.early = EarlyMeans(passes.ranks.world, passes.name)
         self.mixes = mixes  # a program's unsynced gradient is not the rank's own
         self.partial: dict[int, tuple[Tensor, Axes]] = {}
         self.own: set[int] = set()
         self.irregular = False  # some rank may have terms of its own, so all must compare. Alike on all ranks.
         self.hooked = False  # some rank's parameters had hooks at the latest forward
-        self.reached: set[int] | None = None  # the parameters behind the outputs, while `suits_ddp` is undecided
-        self.suits_ddp: bool | None = None
+        self._eager = False  # since the last mean, eager code has run with gradients
         self._armed = False  # from a forward outside `no_sync` to the end of its backward, as DDP's hooks are
         self._watched: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._withheld: list[Tensor] = []  # parameters
@@ -74,6 +75,17 @@ class Gradients:
         if not _torch.in_backward():
             self._pass = BackwardPass()  # which an error may have cut short
 
+    def expect_eager(self, parameters: Iterable[Tensor], sync: bool) -> None:
+        self.watch(parameters)
+        self.expect(sync)
+        self._eager = True
+        self.irregular |= not self.splits and self.ranks.world.size > 1
+
+    @property
+    def syncs(self) -> bool:
+        """Whether the backward that is running ends with the mean."""
+        return self._pass.syncs or self._armed
+
     def enter(self, sync: bool) -> None:
         """Somewhere in a backward that accumulates."""
         self._pass.syncs |= sync or self._armed
@@ -81,29 +93,54 @@ class Gradients:
             self._pass.number = _torch.backward_id()
             _torch.after_backward(self._finish)
             self._release()
+            self._pass.averages_early = self._pass.syncs and self._eager and not self.passes.talks
+            self.early.begin() if self._pass.averages_early else self.early.reset()
 
     def enter_program(self, sync: bool) -> None:
         """Collective. A program gives split gradients, which cannot be added to whole ones of a rank's own."""
         self.enter(sync)
-        if self.splits and self.irregular and not self._pass.keeps_whole:
+        if self.splits and self.irregular and not self._pass.eager:
             self._average_own()
+        self.early.before_adding(list(self.early.sent))
 
-    def enter_own(self, sync: bool) -> None:
-        """Collective. Until this backward's gradients are averaged, they are whole and the rank's own."""
+    def enter_eager(self, sync: bool) -> None:
+        """Collective. In a backward that accumulates, and in which gradients may be whole and the rank's own."""
+        if self.ranks.world.size == 1:
+            return
+        self.passes.open_backward()
         self.enter(sync)
-        self.irregular = True
-        if self.splits and not self._pass.keeps_whole:
-            self._pass.keeps_whole = True
-            self._average_partial()
-            for parameter in self.module.parameters():
+        if not self._pass.eager:
+            self._pass.eager = True
+            if self.splits:
+                self._keep_watched_gradients_whole()
+            self.irregular |= bool(self._pass.whole) or not self.splits
+
+    def _keep_watched_gradients_whole(self) -> None:
+        """A hook that runs after accumulation must find the rank's own gradient in `.grad`."""
+        parameters = self.passes.parameters
+        mine = [number for number, parameter in parameters.items() if _torch.has_accumulation_hook(parameter)]
+        watched = sorted(set().union(*self.ranks.world.exchange("an eager backward", mine)))
+        self._pass.whole = {id(parameters[number]) for number in watched}
+        with self.passes.turns.together():
+            if self.irregular:
+                self._average_own(spared=self._pass.whole)
+            if watched:
+                self._average_partial()
+            for parameter in map(parameters.__getitem__, watched):
                 if type(parameter.grad) is SplitTensor:
                     parameter.grad = whole(parameter.grad)
                     self.own.add(id(parameter))
 
+    def count_as_own(self, parameters: Sequence[Tensor]) -> None:
+        """Before a program of this rank's alone adds to their gradients."""
+        if self.ranks.world.size > 1:
+            self.own.update(map(id, parameters))
+            self.early.before_adding(map(id, parameters))
+
     def can_be_set(self, parameters: Sequence[Tensor]) -> bool:
         """Whether autograd would do nothing with their gradients but add them to `.grad`, on any rank."""
         own_hooks = int(self.splits or self.ranks.world.size > 1)
-        return not (self.hooked or self._pass.keeps_whole) and _torch.accumulate_plainly(parameters, own_hooks)
+        return not (self.hooked or self._pass.whole) and _torch.accumulate_plainly(parameters, own_hooks)
 
     def note(self, unreduced: Iterable[tuple[Tensor, Axes]]) -> None:
         """For a program's backward that skipped its means. Some gradients reach `.grad` only when the pass ends."""
@@ -128,80 +165,63 @@ class Gradients:
             returned.append(gradient)
         return returned
 
-    def arrive(self, key: int, gradient: Tensor) -> Tensor | None:
-        """A plain parameter's gradient in this backward is complete."""
+    def arrive(self, key: int, gradient: Tensor | None) -> Tensor | None:
+        """A plain parameter's gradient in this backward is complete. It is None if a program has set `.grad`."""
+        if self._pass.averages_early and _torch.backward_accumulates():
+            self.early.comes(key)
+        if gradient is None:
+            return None
         first, *held_back = self._pass.reduced.pop(key, [None])
         if gradient is not first and not _torch.is_returned(_torch.current_node()):
-            self._pass.nested |= self._pass.number not in (None, _torch.backward_id())
+            self.early.before_adding([key])
             self.own.add(key)
             self.enter(False)
         return sum((other for other in held_back if other is not None), gradient) if held_back else None
 
-    def keeps_whole(self) -> bool:
-        """Whether the gradient that a split parameter gets now is to stay whole."""
-        if self.hooked:
-            self.enter_own(False)
-        if self._pass.keeps_whole:
-            self.own.add(id(_torch.current_node().variable))
-        elif self._withheld:
-            self.enter(False)
-        return self._pass.keeps_whole
+    def keeps_whole(self, is_split: bool) -> bool:
+        """Whether the gradient that a split parameter gets now is to be whole for its hooks, and averaged here."""
+        node = _torch.current_node()
+        parameter, hooked = node.variable, self.hooked or has_hooks([node.variable])
+        if not (hooked or id(parameter) in self._pass.whole or (self.passes.expected and not is_split)):
+            if self._withheld:
+                self.enter(False)
+            return False
+        self.enter_eager(False)
+        if id(parameter) in self._pass.whole:
+            self.own.add(id(parameter))
+        else:
+            _torch.divert_once(node, functools.partial(self.passes.take, parameter))
+        return True
 
     def _finish(self) -> None:
+        self.passes.close_backward()
         ended, self._pass = self._pass, BackwardPass()
+        ended.unreduced += ((parameter, ()) for parameter in self.passes.reduced.values())
+        self.passes.reduced = {}
         for parameter, axes in ended.unreduced:
             if axes:
                 before = self.partial.get(id(parameter), (None, ()))[1]
                 self.partial[id(parameter)] = parameter, tuple(sorted({*before, *axes}))
         if ended.syncs:
-            self._armed, self._withheld = False, []
+            self._armed, self._eager, self._withheld = False, False, []
             if self.irregular or self.own:
-                self._average_own(ended.nested)
+                self._average_own()
             self._average_partial()
         elif self.mixes:
             self._withheld = [*{id(p): p for p in (*self._withheld, *(p for p, _ in ended.unreduced))}.values()]
             withhold(map(GRAD, self._withheld))
-        self.irregular |= ended.keeps_whole and not ended.syncs
 
     def _release(self) -> None:
         release(map(GRAD, self._withheld))
 
-    @torch.no_grad()
-    def _average_own(self, nested: bool = False) -> None:
-        world, parameters = self.ranks.world, list(self.module.parameters())
-        fresh = (p.grad if id(p) in self.own else None for p in parameters)
-        mine = bytes(0 if gradient is None else SPARSE if gradient.is_sparse else DENSE for gradient in fresh)
-        suits = self.reached is not None and self.own <= self.reached and SPARSE not in mine and not nested
-        rows = world.exchange("a backward pass", (mine, suits))
-        if self.reached is not None:
-            self.suits_ddp, self.reached = all(suits for _, suits in rows), None
-        self.irregular, self.own = False, set()
-        dense = []
-        for parameter, kind in zip(parameters, map(max, *(kinds for kinds, _ in rows)), strict=True):
-            if not kind:
-                continue
+    def _average_own(self, spared: Collection[int] = ()) -> None:
+        own, self.own, self.irregular = self.own.difference(spared), self.own.intersection(spared), False
+        for parameter in average_own(list(self.module.parameters()), own, self.ranks, self.early):
             self.partial.pop(id(parameter), None)
-            gradient = local(parameter).new_zeros(parameter.shape) if parameter.grad is None else whole(parameter.grad)
-            if kind == SPARSE and not self.splits:
-                parameter.grad = (gradient if gradient.is_sparse else gradient.to_sparse(1)) / world.size
-                dist.all_reduce(parameter.grad)
-            else:
-                parameter.grad = gradient.to_dense().div_(world.size)
-                dense.append(parameter)
-        for flat in in_buckets(list(map(GRAD, dense))):
-            dist.all_reduce(flat)
-        for parameter in dense if self.splits else ():
-            parameter.grad = wrap_like(parameter, shard_of(parameter, GRAD(parameter)).clone())
 
     def _average_partial(self) -> None:
-        by_axes: dict[Axes, list[Tensor]] = {}
-        for parameter, axes in self.partial.values():
-            if parameter.grad is not None:
-                by_axes.setdefault(axes, []).append(local(parameter.grad))
+        average_partial(self.partial.values(), self.ranks)
         self.partial.clear()
-        for axes, gradients in by_axes.items():
-            for flat in in_buckets(gradients):
-                dist.all_reduce(flat.div_(self.ranks.mesh.degree(axes)), group=self.ranks.group(axes))
 
 
 class Arrival:
@@ -212,12 +232,12 @@ class Arrival:
 
     def __call__(self, gradient: Tensor | None) -> Tensor | None:
         gradients = self.gradients()
-        return None if gradients is None or gradient is None else gradients.arrive(self.key, gradient)
+        return None if gradients is None else gradients.arrive(self.key, gradient)
 
 
-def keeps_whole(reference: "weakref.ref[Gradients]") -> bool:
+def keeps_whole(reference: "weakref.ref[Gradients]", is_split: bool) -> bool:
     gradients = reference()
-    return gradients is not None and gradients.keeps_whole()
+    return gradients is not None and gradients.keeps_whole(is_split)
 
 
 def has_hooks(parameters: Sequence[Tensor]) -> bool:
@@ -225,20 +245,3 @@ def has_hooks(parameters: Sequence[Tensor]) -> bool:
     others: Any = _torch.with_several_hooks(parameters)
     own = (Arrival, GradientSplitter)
     return any(p.requires_grad and not all(isinstance(h, own) for h in _torch.gradient_hooks(p)) for p in others)
-
-
-def in_buckets(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
-    """Yields flat copies, and writes each back once the caller has changed it."""
-    buckets: list[list[Tensor]] = []
-    size_bytes = 0
-    for tensor in sorted(tensors, key=lambda tensor: str(tensor.dtype)):
-        if not buckets or buckets[-1][0].dtype != tensor.dtype or size_bytes + tensor.nbytes > BUCKET_BYTES:
-            buckets.append([])
-            size_bytes = 0
-        buckets[-1].append(tensor)
-        size_bytes += tensor.nbytes
-    for bucket in buckets:
-        flat = torch.cat([tensor.flatten() for tensor in bucket])
-        yield flat
-        for tensor, piece in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
-            tensor.copy_(piece.view(tensor.shape))

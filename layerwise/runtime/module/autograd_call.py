@@ -31,16 +31,20 @@ class ProgramCall:
         self.runner, self.users, self.given, self.fused = runner, users, given, fused
         self.state: Activations | None = first
 
-    def run(self, sync: bool, reduces: bool) -> list[Tensor]:
+    def begin(self, sync: bool, reduces: bool) -> None:
         """Without `reduces` the program leaves the gradients as under `no_sync`, even if its backward is to `sync`."""
         runner, self.sync, self.reduces = self.runner, sync, reduces
         runner.calls += 1
-        if not runner.program.output_gradients or not torch.is_grad_enabled():
+        self.is_differentiable = bool(runner.program.output_gradients) and torch.is_grad_enabled()
+        self.hooked = runner.job.gradients.hooked
+        if self.is_differentiable:
+            runner.job.gradients.expect(sync)
+
+    def run(self) -> list[Tensor]:
+        if not self.is_differentiable:
             with torch.no_grad():
                 return self._run_forward(self.given)
-        runner.job.gradients.expect(sync)
-        self.hooked = runner.job.gradients.hooked
-        return tensors_in(Differentiable.apply(self, *map(self.users.__getitem__, runner.trained)))
+        return tensors_in(Differentiable.apply(self, *map(self.users.__getitem__, self.runner.trained)))
 
     def _run_forward(self, given: Mapping[Value, Tensor]) -> list[Tensor]:
         assert self.state is not None
@@ -69,6 +73,7 @@ class ProgramCall:
         runner, program = self.runner, self.runner.program
         if _torch.versions(self.saved) != self.versions:
             raise replay.changed_in_place()
+        runner.job.gradients.passes.turns.meet("a backward pass")
         seeds = {index: seed for index in program.output_gradients if (seed := gradients[index]) is not None}
         replay.update_again(program.source, self.given, self.terms)
         if program.replicas > 1 and not _torch.backward_accumulates():
@@ -76,7 +81,7 @@ class ProgramCall:
             if returned := [value for value, node in pairs if value.kind == "parameter" and _torch.is_returned(node)]:
                 return self._own_gradients(returned, seeds)
         if program.replicas > 1 and not self.hooked and has_hooks(runner.members.parameters):
-            runner.job.gradients.enter_own(self.sync)
+            runner.job.gradients.enter_eager(self.sync)
             return self._own_gradients(list(runner.parameters), seeds)
         return self._mean_gradients(seeds, accumulates=_torch.backward_accumulates() or self._any_accumulates(nodes))
 
@@ -163,7 +168,7 @@ class ProgramCall:
         names, source = zlib.crc32(repr([value.name for value in wanted]).encode()), self.runner.program.source
         if len(set(self.runner.job.ranks.world.agree("a backward pass for the ranks' own gradients", (names,)))) > 1:
             raise LayerwiseError("The ranks ask `autograd.grad` for different parameters. Ask for the same on all.")
-        if any(layer.rule.two_pass and layer.rule.two_pass.across_replicas for layer in source.layers):
+        if source.spans_replicas:
             raise LayerwiseError(
                 "Under this plan, a model with SyncBatchNorm has no gradient of one rank's own for `autograd.grad` or "
                 'a new hook. Plan with strategy="data".'

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from layerwise import _torch
 from layerwise.errors import CaptureError, LayerwiseError
-from layerwise.graph.capture import Upcoming, capture
+from layerwise.graph.capture import Upcoming, Within, capture
 from layerwise.graph.capture.fingerprint import fingerprint
 from layerwise.graph.capture.guards.places import Guards
 from layerwise.graph.capture.selection import keys_for_call
@@ -60,8 +60,18 @@ def modes_of(module: nn.Module) -> int:
     return digest([part.training for part in module.modules()])
 
 
+def refuse_new_parameters(module: nn.Module, job: Job) -> None:
+    for name, parameter in module.named_parameters() if job.splits else ():
+        if not isinstance(parameter, SplitTensor):
+            raise LayerwiseError(
+                f"Parameter '{name}' was added or replaced after `parallelize`. Change the model before, or copy "
+                "new values into the parameter that is there."
+            )
+
+
 class Programs:
-    def __init__(self, module: nn.Module, job: Job) -> None:
+    def __init__(self, module: nn.Module, job: Job, path: str | None = None) -> None:
+        self.model, self.path = job.gradients.module, path  # of which `module` may be a part
         self.module, self.job, self.builder, self.compact = module, job, job.setup.builder, job.plan.compact
         self.captured: list[Entry] = []  # the most recently used last
         self.waiting: OrderedDict[Hashable, Entry] = OrderedDict()
@@ -84,12 +94,7 @@ class Programs:
 
     def _new_kind(self, call: Hashable, shared: Hashable, apart: frozenset[str]) -> Entry:
         named = dict(self.module.named_parameters())
-        for name, parameter in named.items() if self.job.splits else ():
-            if not isinstance(parameter, SplitTensor):
-                raise LayerwiseError(
-                    f"Parameter '{name}' was added or replaced after `parallelize`. Change the model before, or copy "
-                    "new values into the parameter that is there."
-                )
+        refuse_new_parameters(self.module, self.job)
         self.job.gradients.watch(named.values())
         nearest = next((entry for entry in reversed(self.captured) if entry.call == call), None)
         differences = list(nearest.guards.differences()) if nearest else []
@@ -117,10 +122,11 @@ class Programs:
     def build(self, entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Collective."""
         device, upcoming, graph, refusal = self.job.ranks.device, Upcoming(entry.apart), None, None
-        keys = keys_for_call(self.module, self.job.plan.options) if self.module is self.job.gradients.module else None
+        keys = keys_for_call(self.module, self.job.plan.options) if self.path is None else None
         try:
+            within = None if self.path is None else Within.of(self.model, self.path)
             graph = capture(
-                self.module, args, kwargs, device, torch.is_grad_enabled(), self.compact, upcoming, outputs=keys
+                self.module, args, kwargs, device, torch.is_grad_enabled(), self.compact, upcoming, within, outputs=keys
             )
         except CaptureError as error:
             refusal = str(error)
@@ -139,7 +145,7 @@ class Programs:
         runner = None
         if refusal is None and graph is not None:
             reuses = twin is not None and len(set(twins)) == 1
-            runner = twin.runner if twin and reuses else Runner(self.builder(graph, None), self.module, self.job)
+            runner = twin.runner if twin and reuses else Runner(self.builder(graph, None), self.model, self.job)
         self.builds += 1
         entry.runner, entry.refusal, entry.fingerprint, entry.serial = runner, refusal, mine, self.builds
         entry.guards = upcoming.guards

@@ -19,6 +19,8 @@ from layerwise.runtime.module.own.draws import Way
 from layerwise.runtime.split import history
 
 WAY_SHIFT = 8
+HOOKED = "a parameter has a hook, which must see the rank's own gradient"
+REPEATS = "it must repeat the random draws of an earlier call that did so"
 
 
 class CallFlag(enum.IntEnum):
@@ -44,13 +46,16 @@ class Intent:
     way: Way = Way.NEW
     willing: bool = False
     buffers_due: bool = False
+    weights: Sequence[history.Sketch] = ()
+    of_a_part: bool = False  # the call of the whole model has settled what concerns all of it
 
 
 @dataclass
 class Agreed:
     on_any: int  # flags
     way: Way
-    obstacle: str | None  # to running any program
+    obstacle: str | None  # to running a program
+    hinders_parts: bool  # that obstacle
     builds: bool
     slot: int | None  # of the CUDA graphs' memory
     replays: bool  # every rank has the call's graphs there
@@ -58,6 +63,10 @@ class Agreed:
 
 def agree(job: Job, intent: Intent) -> Agreed:
     """Collective, and all ranks come to the same."""
+    return conclude(job, intent, history.agree(job.ranks, "a forward call", offer(job, intent), wait=False))
+
+
+def offer(job: Job, intent: Intent) -> tuple[int, ...]:
     plan, entry, gradients, trains = job.plan, intent.entry, job.gradients, torch.is_grad_enabled()
     runner = entry.runner if entry and entry.runner and entry.runner.optimised else None
     flags = (
@@ -67,22 +76,26 @@ def agree(job: Job, intent: Intent) -> Agreed:
         + CallFlag.DUE * intent.buffers_due
         + CallFlag.TRAINS * trains
         + CallFlag.HOOKED * (trains and plan.replicas > 1 and has_hooks(intent.parameters))
-        + CallFlag.OWN_GRADIENTS * bool(gradients.own and not gradients.suits_ddp)
+        + CallFlag.OWN_GRADIENTS * bool(gradients.own and not intent.of_a_part)
     )
     ready = runner.recording.ready(runner.executor, job.reduces(intent.sync) or not runner.means) if runner else 0
     digest, serial = (entry.digest, entry.serial) if entry else (0, 0)
-    batch = checksum(intent.tensors) ^ digest if plan.replicas < job.ranks.world.size else 0
-    weights = norms_of(intent.parameters) if job.crosses and not job.splits else []
-    mine = (
+    batch = checksum(intent.tensors) ^ digest if plan.replicas < job.ranks.world.size and not intent.of_a_part else 0
+    intent.weights = norms_of(intent.parameters) if job.crosses and not job.splits else []
+    return (
         digest,
         serial,
         flags + (intent.way << WAY_SHIFT),
         batch,
-        history.checksum_of(weights),
+        history.checksum_of(intent.weights),
         job.pool.leased,
         ready,
     )
-    rows = history.agree(job.ranks, "a forward call", mine, wait=False)
+
+
+def conclude(job: Job, intent: Intent, rows: list[tuple[int, ...]]) -> Agreed:
+    """From every rank's offer. Collective."""
+    plan, entry, gradients = job.plan, intent.entry, job.gradients
     digests, serials, words, batches, sums, leased, readies = zip(*rows, strict=True)
     refuse_mixed_batches(batches, plan.replicas)
     on_any, on_all = functools.reduce(operator.or_, words), functools.reduce(operator.and_, words)
@@ -91,22 +104,25 @@ def agree(job: Job, intent: Intent) -> Agreed:
     slot = job.pool.settle(functools.reduce(operator.or_, leased))
     replays = slot is not None and all(own >> slot & 1 for own in readies)
     gradients.irregular |= bool(on_any & CallFlag.OWN_GRADIENTS)
-    if on_any & CallFlag.TRAINS and gradients.hooked != bool(on_any & CallFlag.HOOKED):
+    if on_any & CallFlag.TRAINS and not intent.of_a_part and gradients.hooked != bool(on_any & CallFlag.HOOKED):
         gradients.hooked, replays = not gradients.hooked, False
     way = Way(words[0] >> WAY_SHIFT) if len({word >> WAY_SHIFT for word in words}) == 1 else Way.NEW
     builds = entry is not None and (len(set(serials)) > 1 or not entry.serial)
-    obstacle = None
-    if entry is None or len(set(digests)) > 1:
+    obstacle, hinders_parts = None, True
+    if len(set(sums)) > 1 and weights_differ(job, intent.weights):
+        obstacle = "the ranks' weights differ"
+    elif len(set(digests)) > 1:
         obstacle = "the ranks' shapes or modes differ"
     elif on_any & CallFlag.HOOKED and not job.is_data_parallel:
-        obstacle = "a parameter has a hook, which must see the rank's own gradient"
-    elif len(set(sums)) > 1 and weights_differ(job, weights):
-        obstacle = "the ranks' weights differ"
+        obstacle, hinders_parts = HOOKED, False
     elif way is Way.PLAIN:
-        obstacle = "it must repeat the random draws of an earlier call that did so"
-    elif builds and not on_all & CallFlag.WILLING and way is Way.NEW:
+        obstacle, hinders_parts = REPEATS, False
+    elif entry and builds and not on_all & CallFlag.WILLING and way is Way.NEW:
         obstacle = f"what it reads keeps changing: {entry.changed}" if entry.changed else "its shapes keep changing"
-    return Agreed(on_any, way, obstacle, builds and not obstacle, slot, replays and not builds)
+        hinders_parts = not entry.changed
+    return Agreed(
+        on_any, way, obstacle, bool(obstacle) and hinders_parts, builds and not obstacle, slot, replays and not builds
+    )
 
 
 def refuse_mixed_batches(batches: Sequence[int], replicas: int) -> None:
@@ -119,7 +135,7 @@ def refuse_mixed_batches(batches: Sequence[int], replicas: int) -> None:
         )
 
 
-def weights_differ(job: Job, mine: list[history.Sketch]) -> bool:
+def weights_differ(job: Job, mine: Sequence[history.Sketch]) -> bool:
     first, *others = job.ranks.world.exchange("a forward call", mine)
     return not all(history.are_close(first, other) for other in others)
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
@@ -14,8 +14,10 @@ from layerwise.program.tasks import Program
 from layerwise.runtime.cuda.pool import Pool
 from layerwise.runtime.cuda.streams import Rates
 from layerwise.runtime.cuda.tuning import StreamTuning
+from layerwise.runtime.eager.passes import Passes
 from layerwise.runtime.execute.gradients import GradientMemory
 from layerwise.runtime.module.accumulation import Gradients
+from layerwise.runtime.module.own.alone import new_name
 from layerwise.runtime.ranks.groups import Ranks
 from layerwise.runtime.split.tensor import SplitTensor
 
@@ -27,6 +29,8 @@ class Setup:
     builder: Builder
     rates: Rates
     example_shapes: list[torch.Size]
+    part_builder: Callable[[bool], Builder]  # for programs that a rank runs alone, or not
+    eager_bytes: float  # the peak of the planned call, were all of it to run eagerly
 
 
 @dataclass
@@ -47,18 +51,38 @@ class Job:
     streams: int | None  # if the user has set their number
     is_data_parallel: bool
     crosses: bool  # a rank computes for other replicas
+    draws_as_ddp: bool  # an unfused program draws what the plain model does
+    of_a_part: bool = False
     memory: GradientMemory = field(default_factory=GradientMemory)
     pool: Pool = field(default_factory=Pool)
     learnt: Learnt = field(default_factory=Learnt)
     warned: set[str] = field(default_factory=set)
 
     @staticmethod
-    def of(module: nn.Module, plan: Plan, ranks: Ranks, setup: Setup) -> "Job":
+    def of(module: nn.Module, plan: Plan, ranks: Ranks, setup: Setup, name: str | None = None) -> "Job":
         splits = any(isinstance(parameter, SplitTensor) for parameter in module.parameters())
         choices, several = plan.choices, plan.replicas > 1
-        gradients = Gradients(module, ranks, splits, mixes=several and not choices.is_data_parallel)
+        normalises = any(isinstance(each, nn.SyncBatchNorm) for each in module.modules())
+        talks = ranks.world.size > 1 and (normalises or not choices.is_data_parallel)
+        passes = Passes(module, ranks, name or new_name(ranks.world), talks)
+        gradients = Gradients(passes, splits, mixes=several and not choices.is_data_parallel)
         crosses = several and not choices.stays_home
-        return Job(plan, ranks, setup, gradients, plan.streams, choices.is_data_parallel, crosses)
+        return Job(
+            plan,
+            ranks,
+            setup,
+            gradients,
+            plan.streams,
+            choices.is_data_parallel,
+            crosses,
+            choices.stays_home and plan.fragments == 1,
+        )
+
+    def for_parts(self, alone: bool) -> "Job":
+        """Where eager code needs nothing of the other ranks, a part's programs need nothing either."""
+        setup = replace(self.setup, builder=self.setup.part_builder(alone), example_shapes=[])
+        job = replace(self, setup=setup, of_a_part=True)
+        return replace(job, plan=replace(self.plan, replicas=1), ranks=self.ranks.alone()) if alone else job
 
     @property
     def splits(self) -> bool:
@@ -71,7 +95,11 @@ class Job:
 
     def make_room(self, needed_bytes: float) -> None:
         """A run without graphs cannot use their memory, so they go if both would not fit."""
-        if (pool_bytes := self.pool.size_bytes) and pool_bytes + needed_bytes > 0.9 * self.plan.memory_bytes:
+        if (
+            not self.of_a_part
+            and (pool_bytes := self.pool.size_bytes)
+            and pool_bytes + needed_bytes > 0.9 * self.plan.memory_bytes
+        ):
             self.pool.release()
 
     def warn(self, message: str) -> None:

@@ -27,14 +27,14 @@ ASKED_BY = {
 
 
 class ParallelModule(nn.Module):
-    def __init__(self, module: nn.Module, job: Job, name: str | None = None) -> None:
+    def __init__(self, module: nn.Module, job: Job) -> None:
         super().__init__()
         self.module, self.plan, self.ranks = module, job.plan, job.ranks
         self.training = module.training
         self.replicas = job.plan.replicas
         self.replica = job.ranks.rank * self.replicas // job.ranks.world.size
         self.require_backward_grad_sync = True
-        self._router = router = Router(module, job, name)
+        self._router = router = Router(module, job)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():  # the programs are compiled already
@@ -49,9 +49,9 @@ class ParallelModule(nn.Module):
         if is_gathered(self.module):
             raise LayerwiseError("Inside `gathered`, copy the plain model that it gives, not the parallel one.")
         router, module = self._router, copy.deepcopy(self.module, memo)
-        job = Job.of(module, self.plan, self.ranks, router.job.setup)
+        job = Job.of(module, self.plan, self.ranks, router.job.setup, router.noticeboard.name_for_a_copy())
         job.warned |= router.job.warned
-        other = memo[id(self)] = ParallelModule(module, job, router.noticeboard.name_for_a_copy())
+        other = memo[id(self)] = ParallelModule(module, job)
         return other
 
     def __getattr__(self, name: str) -> Any:
@@ -89,12 +89,14 @@ class ParallelModule(nn.Module):
 
     def release_graphs(self, streams: int | None = None) -> None:
         """Frees the CUDA graphs' memory. The next call captures them again, on `streams` streams if given."""
-        self._router.server.release_graphs(streams)
+        for server in self._router.servers():
+            server.release_graphs(streams)
 
     def retune(self) -> None:
         """The next call times the kernels and chooses the streams again, as after a start on a busy GPU."""
-        self._router.server.retune()
+        for server in self._router.servers():
+            server.retune()
 
     def programs(self) -> list[Runner]:
-        """The programs built so far, the most recently used last."""
-        return self._router.server.programs.runners()
+        """The programs built so far, the parts' first, and of each module the most recently used last."""
+        return [runner for server in self._router.servers() for runner in server.programs.runners()]

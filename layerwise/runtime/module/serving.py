@@ -27,10 +27,17 @@ OUT_OF_MEMORY_STEP = 0.06  # of the peak, when all that is known is that it was 
 
 
 class Server:
-    def __init__(self, module: nn.Module, job: Job, draws: Draws) -> None:
-        self.job, self.draws, self.programs = job, draws, Programs(module, job)
+    def __init__(self, module: nn.Module, job: Job, draws: Draws, path: str | None = None) -> None:
+        """With a `path`, the module is a part of the model."""
+        self.job, self.draws, self.programs = job, draws, Programs(module, job, path)
 
     def run(self, entry: Entry, tensors: list[Tensor], sync: bool, agreed: Agreed, drawing: Hashable) -> Any:
+        call = self.prepare(entry, tensors, sync, agreed, drawing)
+        return trees.unflatten(call.runner.program.graph.skeleton, iter(call.run()))
+
+    def prepare(
+        self, entry: Entry, tensors: list[Tensor], sync: bool, agreed: Agreed, drawing: Hashable
+    ) -> ProgramCall:
         """Collective. `drawing` tells calls apart that need not draw the same random numbers."""
         runner, reduces = entry.runner, self.job.reduces(sync)
         assert runner is not None
@@ -50,7 +57,8 @@ class Server:
         if runner.random:
             self.draws.note(drawing, Way.FUSED if executor.fused else Way.UNFUSED, weakref.ref(entry))
         call = ProgramCall(runner, users, given, first or Stepped(runner, executor), executor.fused)
-        return trees.unflatten(runner.program.graph.skeleton, iter(call.run(sync, reduces)))
+        call.begin(sync, reduces)
+        return call
 
     def _fastest(
         self, runner: Runner, tensors: list[Tensor], given: dict[Value, Tensor], means: bool, agreed: Agreed

@@ -5,6 +5,7 @@ A rank is connected only to those that are a power of two away: 19 of 1,024.
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import pickle
@@ -23,6 +24,7 @@ from layerwise.errors import LayerwiseError
 
 T = TypeVar("T")
 
+ASKING = "eager code that needs the other ranks"  # its first three values are the request
 _MAX_VALUES = 10
 _NAME_WORDS = 12  # 96 bytes of a call's name
 _WHILE_ALIVE = timedelta(days=7)  # a dead peer closes its socket, which ends the wait at once
@@ -50,6 +52,7 @@ class World:
         self.fault: str | None = None  # once set, the side group's sockets are closed for good
         self.subgroups: dict[tuple[int, ...], dist.ProcessGroup] = {}  # by the members' distances from the first
         self.side: Any = None
+        self.serve: Callable[[tuple[int, ...]], None] | None = None  # within a pass of eager code; see turns.py
         self._distances = [2**power for power in range((self.size - 1).bit_length())]
         if self.size > 1:
             try:
@@ -75,15 +78,26 @@ class World:
             raise ValueError(f"agree carries at most {_MAX_VALUES} values, not {len(values)}")
         if self.size == 1:
             return [tuple(values)]
-        row = np.zeros(_NAME_WORDS + 1 + _MAX_VALUES, np.int64)
-        row[:_NAME_WORDS] = np.frombuffer(what.encode()[: 8 * _NAME_WORDS].ljust(8 * _NAME_WORDS), np.int64)
-        row[_NAME_WORDS : _NAME_WORDS + 1 + len(values)] = (len(values), *values)
-        rows = self._all_gather(what, row, _WHILE_ALIVE if patient else self.timeout)
+        row = np.zeros(_NAME_WORDS + 2 + _MAX_VALUES, np.int64)
+        row[:_NAME_WORDS] = _words(what)
+        row[_NAME_WORDS : _NAME_WORDS + 2 + len(values)] = (self.serve is not None, len(values), *values)
+        while True:
+            rows = self._all_gather(what, row, _WHILE_ALIVE if patient else self.timeout)
+            given = [tuple(own[:count]) for count, *own in rows[:, _NAME_WORDS + 1 :].tolist()]
+            if self.serve is None or not rows[:, _NAME_WORDS].all():
+                break
+            asking = (rows[:, :_NAME_WORDS] == _words(ASKING)).all(1).tolist()
+            if not any(asking):
+                break
+            request = min(own[:3] for own in itertools.compress(given, asking))
+            if what == ASKING and values[:3] == request:
+                return [own * asks for own, asks in zip(given, asking, strict=True)]
+            self.serve(request)
         if (rows[:, :_NAME_WORDS] != row[:_NAME_WORDS]).any():
             calls = _ranks_by_value(name.tobytes().decode(errors="ignore").rstrip() for name in rows[:, :_NAME_WORDS])
             places = "; ".join(f"{name_ranks(ranks)} in {call}" for call, ranks in calls.items())
             raise LayerwiseError(f"The ranks are out of step: {places}. {_REMEDY}")
-        return [tuple(given[:count]) for count, *given in rows[:, _NAME_WORDS:].tolist()]
+        return given
 
     def exchange(self, what: str, value: T) -> list[T]:
         """Every rank's `value`, which must be picklable and small."""
@@ -218,6 +232,10 @@ class World:
         with contextlib.suppress(RuntimeError):
             store.set("fault", self.fault)  # for a rank that arrives late
         return LayerwiseError(self.fault)
+
+
+def _words(name: str) -> npt.NDArray[np.int64]:
+    return np.frombuffer(name.encode()[: 8 * _NAME_WORDS].ljust(8 * _NAME_WORDS), np.int64)
 
 
 def _unconnected_group(timeout: timedelta) -> Any:

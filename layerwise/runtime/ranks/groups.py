@@ -149,13 +149,17 @@ def _leave(pid: int) -> None:
 class Ranks:
     """This rank's place in a mesh."""
 
-    def __init__(self, mesh: Mesh, device: torch.device) -> None:
-        self.mesh, self.device, self.world = mesh, device, world()
+    def __init__(self, mesh: Mesh, device: torch.device, among: World | None = None) -> None:
+        self.mesh, self.device, self.world = mesh, device, among or world()
         self.rank = self.world.rank
         if mesh.ranks != self.world.size:
             raise LayerwiseError(
                 f"The plan is for {mesh.ranks} ranks, but the job has {self.world.size}. Plan again for this job."
             )
+
+    def alone(self) -> "Ranks":
+        """For programs that this rank builds and runs without the others."""
+        return Ranks(Mesh(()), self.device, World(None, self.world.timeout))
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Ranks":
         return self

@@ -4,11 +4,12 @@ elementwise operators, optimizer kernels   run on the shards, with no communicat
 reductions to one number                   run on the shards, and one exchange completes them
 views                                      are replayed on the whole tensor when read or written
 layers, on a cut parameter                 are refused, since the model was called around its plan
+any read of a parameter by eager code      gathers it for that operator; see lending.py
 anything else                              gathers its operands, and writes back what it changed
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -16,10 +17,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from layerwise._torch import OpOverload, in_backward, local_tensor, mark_parameter, overload_name, pytree, schema
+from layerwise._torch import (
+    TO_COPY,
+    OpOverload,
+    autocast_depth,
+    in_backward,
+    local_tensor,
+    mark_parameter,
+    overload_name,
+    pytree,
+    schema,
+    versions,
+)
 from layerwise.errors import LayerwiseError
 from layerwise.graph.capture import rewrites
 from layerwise.graph.operators import bind, tensors_in
+from layerwise.runtime.split import lending
 from layerwise.runtime.split.history import history_of
 from layerwise.runtime.split.reductions import complete
 from layerwise.runtime.split.shards import Sharding, dense_strides, from_rank_0
@@ -42,6 +55,8 @@ _LAYER_WORDS = ("mm", "conv", "linear", "embedding", "_norm", "rnn", "lstm", "gr
 
 
 def run_operator(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    if lending.lenders and (lender := lending.lender_of(_bases(args, kwargs))):
+        return _in_eager_code(lender, op, args, kwargs)
     return _handler(op)(op, args, kwargs)
 
 
@@ -89,6 +104,55 @@ def _has_pointwise_twin(op: OpOverload) -> bool:
     return op.namespace == "aten" and twin is not None and torch.Tag.pointwise in twin.tags
 
 
+def _bases(args: Args, kwargs: Kwargs) -> Iterator[SplitTensor]:
+    yield from (_base(tensor) for tensor in tensors_in((*args, *kwargs.values())) if type(tensor) is SplitTensor)
+
+
+def _in_eager_code(lender: lending.Lender, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """A rank may be alone on its branch, so no result is split: the others could not help to gather it."""
+    handler, source = _handler(op), args[0] if args else None
+    if handler is _new:
+        return op(local(source), *args[1:], **kwargs)  # type: ignore[arg-type]
+    if op is TO_COPY and _is_autocasts(source, kwargs):
+        return _cast_later(lender, args[0], kwargs["dtype"])
+    arguments = bind(op, args, kwargs) if schema(op).is_mutable else {}
+    if written := [t for t in tensors_in([arguments[name] for name in rewrites.written(op)]) if type(t) is SplitTensor]:
+        if any(tensor.is_cast for tensor in written):
+            raise LayerwiseError(f"`{_name(op)}` writes to a 16-bit copy of a split parameter. Clone the copy first.")
+        if any(lender.lends(_base(tensor)) is not None for tensor in written):
+            lender.before_write()
+            result = handler(op, args, kwargs)
+            lender.forget()
+            return result
+    if written or handler not in (_elementwise, _foreach, _foreach_norm, _reduce, _on_whole):
+        return handler(op, args, kwargs)
+    args, kwargs = pytree.tree_map_only(SplitTensor, whole, (args, kwargs))
+    return op(*args, **kwargs)
+
+
+def _is_autocasts(source: Any, kwargs: Kwargs) -> bool:
+    """Whether it is a cast that autocast makes. That switches itself off meanwhile."""
+    kind, others = source.device.type, kwargs.keys() - {"dtype", "non_blocking"}
+    inside = autocast_depth() > 0 and not torch.is_autocast_enabled(kind)
+    narrows = source.dtype == torch.float32 and kwargs.get("dtype") == torch.get_autocast_dtype(kind) != source.dtype
+    return inside and narrows and not others and _base(source).sharding.is_cut and _base(source).dtype == source.dtype
+
+
+def _cast_later(lender: lending.Lender, source: SplitTensor, dtype: torch.dtype) -> Tensor:
+    """Autograd would save a real copy, and so the whole model in 16 bits."""
+    parameters = [each for each in [lender.lends(_base(source))] if each is not None]
+    before = versions(parameters)
+
+    def cast(tensor: Tensor) -> Tensor:
+        if versions(parameters) != before:
+            raise LayerwiseError("A parameter changed in place between forward and backward. Change it after.")
+        return tensor.to(dtype)
+
+    result: SplitTensor = _view(cast, (source,), {})  # type: ignore[arg-type]
+    result.is_cast = True
+    return result
+
+
 def _alias(op: OpOverload, args: Args, kwargs: Kwargs) -> Tensor:
     source = args[0]
     if torch.is_inference_mode_enabled() and not source.is_inference():  # a view is of its base's kind
@@ -96,7 +160,7 @@ def _alias(op: OpOverload, args: Args, kwargs: Kwargs) -> Tensor:
             return _alias(op, args, kwargs)
     alias = rewrap(source)
     if source.view_of:
-        alias.view_of = source.view_of
+        alias.view_of, alias.is_cast = source.view_of, source.is_cast
     return alias
 
 
@@ -116,6 +180,7 @@ def _view(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         nothing = torch.empty((), dtype=shaped.dtype, device=base.device).expand(shaped.shape)
         result = wrap(nothing, sharding, sharding.exact_spec(shaped.dtype, shaped.stride()))
         result.view_of = (base if source.view_of else _as_it_is(base), view)
+        result.is_cast = source.is_cast
         return result
 
     def replay(tensor: Tensor) -> Any:

@@ -1,7 +1,7 @@
 """The type of split parameters, their gradients and their optimizer state."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from layerwise import _torch
 from layerwise._torch import DTensorSpec, OpOverload, local_tensor, spec_of
 from layerwise.errors import LayerwiseError
-from layerwise.runtime.split import assignment, history
+from layerwise.runtime.split import assignment, history, lending
 from layerwise.runtime.split.shards import Sharding, dense_strides
 
 
@@ -22,6 +22,7 @@ class SplitTensor(DTensor):
     sharding: Sharding
     # A reshaped or sliced view of a cut tensor holds no data: only that tensor, and how to view its whole.
     view_of: "tuple[SplitTensor, Callable[[Tensor], Tensor]] | None" = None
+    is_cast = False  # such a view is in autocast's precision, and so stands for a copy
     run_operator: Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]  # set by dispatch.py
 
     @classmethod
@@ -71,6 +72,8 @@ class SplitTensor(DTensor):
                 "Assigning `.data` cannot change a split tensor's shape, dtype or device. Do it before `parallelize`."
             )
         sharding, value = self.sharding, value.detach()
+        if lender := lending.lender_of([self]):
+            lender.before_write()
         if self.view_of:
             self.data.copy_(value)
         elif lines_up(value, sharding):
@@ -107,6 +110,11 @@ def wrap(shard: Tensor, sharding: Sharding, spec: DTensorSpec) -> SplitTensor:
 
 def lines_up(tensor: Tensor, sharding: Sharding) -> bool:
     return type(tensor) is SplitTensor and not tensor.view_of and tensor.sharding.key == sharding.key
+
+
+def split_parameters(module: nn.Module) -> dict[str, SplitTensor]:
+    named: Iterable[tuple[str, Tensor]] = module.named_parameters()
+    return {name: parameter for name, parameter in named if type(parameter) is SplitTensor}
 
 
 def rewrap(tensor: SplitTensor) -> SplitTensor:
@@ -152,6 +160,8 @@ def whole(tensor: Tensor) -> Tensor:
     sharding = tensor.sharding
     if not sharding.is_cut:
         return local_tensor(tensor)
+    if lender := lending.lender_of([tensor]):
+        return lender.whole(tensor)
     history.agree(sharding.ranks, f"a read of a split tensor of shape {tuple(tensor.shape)}")
     gathered = sharding.gather(local_tensor(tensor))
     if tensor.is_contiguous():
@@ -179,14 +189,14 @@ class GradientSplitter:
 
     def __init__(self, parameter: SplitTensor) -> None:
         self.sharding, self.strides = parameter.sharding, parameter.stride()
-        self.keeps_whole: Callable[[], bool] = bool  # whether the model will take the mean itself, later
+        self.keeps_whole: Callable[[bool], bool] = lambda _: False  # whether the model takes the mean itself
 
     def __call__(self, gradient: Tensor | None) -> Tensor | None:
         sharding = self.sharding
         if gradient is None:
             return None
         is_returned = _torch.is_returned(_torch.current_node())  # by `autograd.grad`, as the rank's own
-        if is_returned or self.keeps_whole():
+        if is_returned or self.keeps_whole(lines_up(gradient, sharding)):
             return gradient.full_tensor() if type(gradient) is DTensor else whole(gradient)
         if lines_up(gradient, sharding):
             return None

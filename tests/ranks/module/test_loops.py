@@ -61,7 +61,7 @@ def accumulates_across_fallbacks(**plan):
                 backward(model, 3)
         backward(model, 4)
 
-    beside_ddp(loop, warns="hook", **plan)
+    beside_ddp(loop, in_parts="hook", **plan)
 
 
 def without_norm():
@@ -163,7 +163,7 @@ def parameters_in_the_loss(**plan):
         with hooked(model):
             uses_parameters_in_the_loss(model)
 
-    beside_ddp(under_a_hook, with_a_scale, warns="hook", **plan)
+    beside_ddp(under_a_hook, with_a_scale, in_parts="hook", **plan)
 
 
 def freezes_mid_run(**plan):

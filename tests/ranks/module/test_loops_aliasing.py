@@ -74,7 +74,7 @@ def tensors_that_share_memory(**plan):
         (counting, lambda m: m.register_buffer("row", m.shift[1])),
     ]
     for forward, prepare in cases:
-        beside_ddp(training(), with_buffer(forward, prepare), warns="share memory", **plan)
+        beside_ddp(training(), with_buffer(forward, prepare), in_parts="share memory", **plan)
 
 
 def parts_of_one_storage(**plan):
@@ -98,7 +98,7 @@ def sparse_gradients(**plan):
     def make():
         return Lambda(lambda m, x: m.a(m.table(x.argmax(2))), table=nn.Embedding(6, 4, sparse=True), a=nn.Linear(4, 4))
 
-    beside_ddp(loop, make, warns="sparse gradient", **plan)
+    beside_ddp(loop, make, in_parts="sparse gradient", **plan)
 
 
 def an_adapter_beside_a_frozen_layer(**plan):
@@ -111,7 +111,7 @@ def empty_batches(**plan):
         return nn.Sequential(nn.Conv2d(2, 4, 1), nn.Linear(4, 4))
 
     beside_ddp(training(lambda model, step: model(mine(step)[: step % 2]).sum()), make, **plan)
-    beside_ddp(training(lambda model, step: model(mine(step)[: rank()]).sum()), make, warns="differ", **plan)
+    beside_ddp(training(lambda model, step: model(mine(step)[: rank()]).sum()), make, in_parts="differ", **plan)
 
 
 @pytest.mark.parametrize("strategy", ["data", "model"])

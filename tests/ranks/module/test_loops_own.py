@@ -91,7 +91,7 @@ def hooks_see_the_ranks_own_gradient(**plan):
         return seen
 
     is_data = plan == PLANS["data"]
-    beside_ddp(functools.partial(loop, when="early"), warns=None if is_data else "parameter has a hook", **plan)
+    beside_ddp(functools.partial(loop, when="early"), in_parts=None if is_data else "parameter has a hook", **plan)
     beside_ddp(functools.partial(loop, when="late"), **plan)
 
 
@@ -103,7 +103,7 @@ def rank_0_alone_watches_its_gradients(**plan):
         backward(model, 0)
         return sorted(seen)
 
-    beside_ddp(loop, warns=None if plan == PLANS["data"] else "parameter has a hook", **plan)
+    beside_ddp(loop, in_parts=None if plan == PLANS["data"] else "parameter has a hook", **plan)
 
 
 def weighs_a_loss_by_its_gradient(**plan):
@@ -122,7 +122,7 @@ def weighs_a_loss_by_its_gradient(**plan):
 
     beside_ddp(loop, centring, **plan)
     with_a_hook = lambda model: (model.module.out.register_forward_hook(counting()), loop(model))[1]  # noqa: E731
-    beside_ddp(with_a_hook, centring, warns="has a hook", **plan)
+    beside_ddp(with_a_hook, centring, in_parts="has a hook", **plan)
 
 
 def own_gradients_see_the_same_dropout(**plan):
@@ -144,7 +144,7 @@ def steps_locally(**plan):
                 backward(model, 3)
 
     if plan == PLANS["data"]:
-        beside_ddp(loop, warns="hook", **plan)
+        beside_ddp(loop, in_parts="hook", **plan)
     else:
         with pytest.raises(LayerwiseError, match=r"after a backward under `no_sync`.*strategy=\"data\""):
             loop(wrap(network(), mine(0), **plan))
@@ -170,7 +170,7 @@ def a_checkpoint_updates_buffers_twice(**plan):
         beside_ddp(loop, functools.partial(make, reentrant), **plan)
     beside_ddp(lambda model: loss_of(model(mine(0))[1]).backward(), functools.partial(make, False), unused=True, **plan)
     reading = functools.partial(make, False, lambda m, x: counting(m, x) * m.count)
-    beside_ddp(loop, reading, warns="inside `checkpoint`", **plan)
+    beside_ddp(loop, reading, in_parts="inside `checkpoint`", **plan)
 
 
 def dropping():
@@ -238,7 +238,7 @@ def weights_go_apart():
         model.module.stem.weight.data.mul_(1 + rank() / 10)
         return backward(model, 1)
 
-    beside_ddp(loop, warns="weights differ", **PLANS["height"])
+    beside_ddp(loop, in_parts="weights differ", **PLANS["height"])
 
 
 def test_whole_weights_that_differ_by_rank_run_eagerly(ranks):

@@ -39,7 +39,7 @@ def hooks_added_before(strategy):
         with torch.no_grad():  # DDP evaluates with rank 0's running statistics
             return outputs, model.eval()(mine(9))
 
-    beside_ddp(loop, make, warns="module 'hidden' has a hook", strategy=strategy)
+    beside_ddp(loop, make, in_parts="module 'hidden' has a hook", strategy=strategy)
 
 
 def hooks_added_after(strategy):
@@ -56,8 +56,8 @@ def hooks_added_after(strategy):
             train(model, 2)
         return seen, train(model, 1)
 
-    model = beside_ddp(loop, warns="module 'hidden' has a hook", strategy=strategy)
-    assert sum(program.calls for program in model.programs()) == 2
+    model = beside_ddp(loop, in_parts="module 'hidden' has a hook", strategy=strategy)
+    assert [program.calls for program in model.programs()] == [2, 2, 2, 2]  # three parts, and the whole
 
 
 def tensor_hooks(strategy):
@@ -67,7 +67,7 @@ def tensor_hooks(strategy):
             y.register_hook(lambda gradient: -gradient)
         return y
 
-    beside_ddp(train, around(forward), warns="hook", strategy=strategy)
+    beside_ddp(train, around(forward), in_parts="hook", strategy=strategy)
 
 
 def scaled(y):
@@ -128,12 +128,14 @@ def an_attribute_changes_every_step(strategy):
             model.module.gain = 1 + step / 10
             train(model, 1)
 
-    beside_ddp(loop, around(lambda m, x: m.net(x) * m.gain, gain=1), warns="keeps changing: 'gain'", strategy=strategy)
+    beside_ddp(
+        loop, around(lambda m, x: m.net(x) * m.gain, gain=1), in_parts="keeps changing: 'gain'", strategy=strategy
+    )
 
 
 def an_attribute_differs_by_rank(strategy):
     make = around(lambda m, x: m.net(x) * m.gain, gain=1 + rank())
-    beside_ddp(train, make, warns="different things on different ranks", strategy=strategy)
+    beside_ddp(train, make, in_parts="different things on different ranks", strategy=strategy)
 
 
 def forward_changes_an_attribute(strategy):
@@ -141,7 +143,7 @@ def forward_changes_an_attribute(strategy):
         m.calls += 1
         return m.net(x) * m.calls
 
-    beside_ddp(train, around(forward, calls=0), warns="changes the attribute 'calls'", strategy=strategy)
+    beside_ddp(train, around(forward, calls=0), in_parts="changes the attribute 'calls'", strategy=strategy)
 
 
 def python_draws_random_numbers(strategy):
@@ -152,13 +154,13 @@ def python_draws_random_numbers(strategy):
 
     for draw in (lambda m: random.random(), lambda m: np.random.rand()):
         make = around(lambda m, x: m.net(x) * m.draw(m), draw=draw)
-        beside_ddp(loop, make, warns="random numbers", strategy=strategy)
+        beside_ddp(loop, make, in_parts="random numbers", strategy=strategy)
     for kind in (random.Random, np.random.default_rng, np.random.RandomState):
 
         def make(kind=kind):
             return Lambda(lambda m, x: m.net(x) * m.generator.random(), net=network(), generator=kind(rank()))
 
-        beside_ddp(train, make, warns="generator", strategy=strategy)
+        beside_ddp(train, make, in_parts="generator", strategy=strategy)
 
 
 def forward_seeds_its_draws(strategy):
@@ -170,8 +172,8 @@ def forward_seeds_its_draws(strategy):
     def own(m, x):
         return m.net(x + torch.rand(x.shape, generator=torch.Generator().manual_seed(1)))
 
-    beside_ddp(train, around(forked), warns="seeds", strategy=strategy)
-    beside_ddp(train, around(own), warns="enerator", strategy=strategy)
+    beside_ddp(train, around(forked), in_parts="seeds", strategy=strategy)
+    beside_ddp(train, around(own), in_parts="enerator", strategy=strategy)
 
 
 def branches_on_values(strategy):
@@ -184,7 +186,7 @@ def branches_on_values(strategy):
         loss_of(model(mine(7))).backward()
         return train(model, 6)
 
-    beside_ddp(loop, make, warns="depend on tensor values", unused=True, strategy=strategy)
+    beside_ddp(loop, make, in_parts="depend on tensor values", unused=True, strategy=strategy)
 
 
 class Reverse(torch.autograd.Function):
@@ -212,7 +214,9 @@ def a_function_of_its_own(strategy):
             train(model, 2)
 
     beside_ddp(train, around(lambda m, x: Reverse.apply(m.net(x))), strategy=strategy)
-    beside_ddp(annealing, around(lambda m, x: Annealed.apply(m.net(x))), warns="Annealed.strength", strategy=strategy)
+    beside_ddp(
+        annealing, around(lambda m, x: Annealed.apply(m.net(x))), in_parts="Annealed.strength", strategy=strategy
+    )
 
 
 def ranks_wire_the_same_layers_differently(strategy):
@@ -221,7 +225,7 @@ def ranks_wire_the_same_layers_differently(strategy):
         terms = y.sin(), y.cos()
         return terms[rank()] - terms[1 - rank()]
 
-    beside_ddp(train, around(forward), warns="different things", strategy=strategy)
+    beside_ddp(train, around(forward), in_parts="different things", strategy=strategy)
 
 
 def ranks_make_their_tables_in_another_order(strategy):
@@ -248,7 +252,7 @@ def forward_binarises_its_weights(strategy):
             weight.latent -= 5 * weight.grad
         return weight.latent
 
-    beside_ddp(loop, around(forward), warns="sets `latent`", strategy=strategy)
+    beside_ddp(loop, around(forward), in_parts="sets `latent`", strategy=strategy)
 
 
 def forward_freezes_a_part_for_one_use(strategy):
@@ -258,7 +262,7 @@ def forward_freezes_a_part_for_one_use(strategy):
         m.net.out.requires_grad_(True)
         return frozen * m.net(x.sin())
 
-    beside_ddp(train, around(forward), warns="changes `requires_grad`", strategy=strategy)
+    beside_ddp(train, around(forward), in_parts="changes `requires_grad`", strategy=strategy)
 
 
 def forward_returns_an_object_of_its_own(strategy):
@@ -271,7 +275,7 @@ def forward_returns_an_object_of_its_own(strategy):
 
     beside_ddp(loop, around(lambda m, x: types.SimpleNamespace(scores=m.net(x))), strategy=strategy)
     with_a_closure = around(lambda m, x: types.SimpleNamespace(scores=m.net(x), again=lambda: x))
-    beside_ddp(loop, with_a_closure, warns="returns a function", strategy=strategy)
+    beside_ddp(loop, with_a_closure, in_parts="returns a function", strategy=strategy)
 
 
 def a_hook_assigns_to_a_parameters_data(strategy):
@@ -282,7 +286,7 @@ def a_hook_assigns_to_a_parameters_data(strategy):
         with model.module.out.register_forward_pre_hook(clamp):
             return train(model)
 
-    beside_ddp(loop, warns="hook", strategy=strategy)
+    beside_ddp(loop, in_parts="hook", strategy=strategy)
 
 
 def a_collective_in_forward(strategy):
@@ -292,7 +296,7 @@ def a_collective_in_forward(strategy):
         torch.distributed.all_reduce(total)
         return y * total
 
-    beside_ddp(train, around(forward), warns="because", strategy=strategy)
+    beside_ddp(train, around(forward), in_parts="communicates", strategy=strategy)
 
 
 def checkpointed(reentrant, last=lambda y: y):
@@ -313,9 +317,9 @@ def checkpoints(strategy):
 
     for reentrant in (False, True):
         beside_ddp(train, checkpointed(reentrant), strategy=strategy)
-        beside_ddp(under_a_hook, checkpointed(reentrant), warns="hook", strategy=strategy)
+        beside_ddp(under_a_hook, checkpointed(reentrant), in_parts="hook", strategy=strategy)
         beside_ddp(train, checkpointed(reentrant, Reverse.apply), strategy=strategy)
-        beside_ddp(train, checkpointed(reentrant, Annealed.apply), warns="Annealed", strategy=strategy)
+        beside_ddp(train, checkpointed(reentrant, Annealed.apply), in_parts="Annealed", strategy=strategy)
 
 
 def an_uncaptured_model_with_a_parameter_in_the_loss(strategy):
@@ -327,7 +331,7 @@ def an_uncaptured_model_with_a_parameter_in_the_loss(strategy):
     def make():
         return Lambda(lambda m, x: Annealed.apply(m.net(x)), net=network(), scale=nn.Parameter(torch.ones(5)))
 
-    beside_ddp(loop, make, warns="Annealed", strategy=strategy)
+    beside_ddp(loop, make, in_parts="Annealed", strategy=strategy)
 
 
 @pytest.mark.parametrize(

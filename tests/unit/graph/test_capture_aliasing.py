@@ -208,12 +208,13 @@ def test_a_cache_in_a_default_argument_falls_back_with_a_remedy_that_works():
         return Lambda(forward, a=nn.Linear(4, 4))
 
     x, plain = batch(0, (3, 4)), make()
-    with pytest.warns(layerwise.FallbackWarning, match="call the model once"):
-        wanted = wrap(plain, x)(x)
+    model = wrap(plain, x)
+    wanted = model(x)
+    assert "call the model once" in model.plan.fallback
     torch.testing.assert_close(wanted, plain.a(x) * torch.arange(4.0))
     model = wrap(plain, x)
     torch.testing.assert_close(model(x), wanted)
-    assert model.programs()
+    assert model.programs() and not model.plan.fallback
 
 
 def test_a_tensor_with_operators_of_its_own_falls_back():

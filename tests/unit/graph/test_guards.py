@@ -322,8 +322,8 @@ COUNTERS = {
 @pytest.mark.parametrize("name", COUNTERS)
 def test_a_forward_that_counts_runs_eagerly_and_capture_has_not_counted(name):
     module = scaling(COUNTERS[name]())
-    with pytest.warns(layerwise.FallbackWarning):
-        model = wrap(module, X)
+    model = wrap(module, X)
+    assert model.plan.fallback
     for count in (1, 2, 3):
         torch.testing.assert_close(model(X), module.layer(X) * count)
 
@@ -347,13 +347,11 @@ UNGUARDABLE = {
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("cause", UNGUARDABLE)
 def test_what_cannot_be_guarded_runs_eagerly(cause):
-    with pytest.warns(layerwise.FallbackWarning, match=cause):
-        assert wrap(scaling(UNGUARDABLE[cause]), X).plan.fallback
+    assert cause in wrap(scaling(UNGUARDABLE[cause]), X).plan.fallback
 
 
 def test_a_print_happens_once_a_call(capsys):
-    with pytest.warns(layerwise.FallbackWarning):
-        model = wrap(scaling(UNGUARDABLE["`print`"]), X)
+    model = wrap(scaling(UNGUARDABLE["`print`"]), X)
     model(X), model(X)
     assert capsys.readouterr().out == "here\n" * 2
 
@@ -412,8 +410,8 @@ def test_a_first_call_that_differs_from_the_rest_is_not_skipped():
         return m.layer(x) * gain
 
     module = Lambda(forward, layer=nn.Linear(4, 4), gain=5)
-    with pytest.warns(layerwise.FallbackWarning, match="changes the attribute 'gain'"):
-        model = wrap(module, X)
+    model = wrap(module, X)
+    assert "changes the attribute 'gain'" in model.plan.fallback
     torch.testing.assert_close(model(X), 5 * model(X))
 
 
@@ -437,8 +435,7 @@ def test_the_default_dtype_and_an_attribute_of_a_tensor_count():
         assert model(X).dtype == torch.float64
     finally:
         torch.set_default_dtype(torch.float32)
-    with pytest.warns(layerwise.FallbackWarning, match="`gain`"):
-        torch.testing.assert_close(model(marked), module(marked))
+    torch.testing.assert_close(model(marked), module(marked))
     module.layer.weight.gain = 3
     torch.testing.assert_close(model(X), module(X))
 
@@ -452,10 +449,11 @@ def test_modes_of_torch_count():
     model = wrap(module, X)
     with torch.no_grad():
         plain = model(X)
-        for mode, cause in ((torch.inference_mode(), "inference mode"), (Doubling(), "under Doubling")):
-            with pytest.warns(layerwise.FallbackWarning, match=cause), mode:
-                output = model(X)
-            torch.testing.assert_close(output, 2 * plain)
+        with torch.inference_mode():
+            torch.testing.assert_close(model(X), 2 * plain)
+        with pytest.warns(layerwise.FallbackWarning, match="under Doubling"), Doubling():
+            output = model(X)
+        torch.testing.assert_close(output, 2 * plain)
 
 
 def test_changes_to_arguments_reach_the_caller_and_keep_the_plan():

@@ -49,12 +49,12 @@ def global_hooks() -> tuple[object, ...]:
     return tuple(hook for hook in hooks if not isinstance(getattr(hook, "__self__", None), ModuleTracker))
 
 
-def refuse_unseen(model: nn.Module) -> None:
-    """Before the call: the hooks whose effects the observer would not see."""
+def refuse_unseen(model: nn.Module, inside: str | None = None) -> None:
+    """Before the call: the hooks whose effects the observer would not see. Those of a part at `inside` run outside."""
     if global_hooks():
         raise CaptureError("every module has a hook, which must see every call")
-    for path, module in model.named_modules():
-        forward, backward = _torch.hooks_of(module)
+    for path, module in model.named_modules(prefix=inside or ""):
+        forward, backward = ([], []) if path == inside else _torch.hooks_of(module)
         if backward:
             raise CaptureError(refusal(path, "it runs in backward", code_of(backward[0])))
         for code in map(code_of, forward):

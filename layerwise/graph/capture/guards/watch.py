@@ -23,6 +23,7 @@ MOST_NEW_OBJECTS = 10_000  # in a change that may last
 class Watch:
     def __init__(self, model: nn.Module, running: Callable[[], str] = str) -> None:
         self.model, self.reach = model, Reach(running)
+        self._path = running()
         self._observer = Observer(self.reach)
         self.unsettled: str | None = None  # why a second run might differ from this one
         self.changes: list[tuple[Place, Any, Any]] | None = []  # from what to what; None if they must not last
@@ -42,7 +43,7 @@ class Watch:
                 with without_collection(), observer.observing():  # a finaliser would count as the call's doing
                     yield
             except (UnguardableError, CaptureError) as error:
-                hook = hooks.raised_in(error, self.model.named_modules())
+                hook = hooks.raised_in(error, self.model.named_modules(prefix=self._path))
                 if hook is None and isinstance(error, CaptureError):
                     raise
                 raise CaptureError(hook.refusal(str(error)) if hook else str(error)) from error
