@@ -87,6 +87,18 @@ def index(a: Arguments, shapes: Shapes) -> Rule | None:
     return Rule(operands, [dims])
 
 
+@rule(aten.index_put.default)
+def index_put(a: Arguments, shapes: Shapes) -> Rule:
+    """Only the dims after the last index split, and only if the indices are one run."""
+    given = [dim for dim, operand in enumerate(a.indices) if operand is not None]
+    masks = any(a.indices[dim].dtype in (torch.bool, torch.uint8) for dim in given)
+    free = 0 if masks or given[-1] - given[0] >= len(given) else a.self.ndim - given[-1] - 1
+    dims = [factor if dim >= a.self.ndim - free else None for dim, factor in enumerate(each(a.self.ndim))]
+    ends = [None] * a.values.ndim + dims
+    values = broadcast(a.values, [0] * a.values.ndim + list(a.self.shape), ends)
+    return Rule({a.self: dims, a.values: values}, [dims])
+
+
 @rule(aten.one_hot.default)
 def one_hot(a: Arguments, shapes: Shapes) -> Rule:
     dims = each(a.self.ndim)

@@ -241,6 +241,9 @@ OPERATORS = {
     "outer": lambda x, y, d: torch.outer(x[0, 0, 0], y[0, 0, 0].repeat_interleave(2)),
     "difference": lambda x, y, d: (x.diff(dim=d), x.diff(2, d, y.narrow(d, 0, 1), y)),
     "histogram": lambda x, y, d: (x.detach().histc(5, -1, 1), x.detach().histc(3), x * y),
+    "put": lambda x, y, d: (
+        x.index_put((y[:, 0, 0, 0].argsort(),), y), x.index_put((indices(y[0, 0]),), y[0, :, :1], accumulate=True)
+    ),
     "write rows": lambda x, y, d: (
         x.index_copy(d, y.movedim(d, 3)[0, 0, 0].argsort(), y), x.index_add(d, indices(y.movedim(d, 3)[0, 0, 0]), y),
         x.index_fill(d, indices(y[0, 0, 0]), 2),
