@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from layerwise import _torch
+from layerwise.graph.kernels.packed_mask import PackedDropout
 
 
 def cast(input: Tensor, dtype: torch.dtype, device: torch.device | None) -> Tensor:
@@ -25,6 +26,11 @@ def dropout(input: Tensor, p: float) -> tuple[Tensor, Tensor]:
     if not input.numel():  # torch's mask would have the input's dtype
         return input.clone(), torch.empty_like(input, dtype=torch.bool)
     return torch.native_dropout(input, p, True)
+
+
+def packed_dropout(input: Tensor, p: float) -> Any:
+    """The same, with eight of the mask's elements to a byte."""
+    return PackedDropout.apply(input, p)
 
 
 def project(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

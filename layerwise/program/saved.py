@@ -55,7 +55,11 @@ class Origins:
         if layer.rule.replay is not None:
             return Replay([*task.reads, *results[1:]], results[:1], task.placed) if slot is results[0] else None
         stale = self.may_go_stale(layer) and not ("batch_norm" in layer.traits and slot is results[0])
-        return None if slot not in results or layer.random or stale else Replay(task.reads, results, task.placed)
+        if layer.random or stale:
+            return None
+        if layer.checkpoint and layer.autograd.private_bytes and layer.autograd.outputs:  # its context is dropped too
+            return task
+        return Replay(task.reads, results, task.placed) if slot in results else None
 
     def may_go_stale(self, layer: Layer) -> bool:
         """Whether it reads a buffer that the call, or the loop, is free to change before backward."""
@@ -75,6 +79,15 @@ class Origins:
     def is_context(self, slot: Slot) -> bool:
         task = self.makers.get(slot)
         return isinstance(task, Forward) and bool(task.placed.layer.autograd.outputs) and slot is task.writes[-1]
+
+    def checkpoints(self) -> dict[Slot, int]:
+        """The user's `checkpoint` call in which each tensor is made. A cast or a move goes by its first reader."""
+        made: dict[Slot, int] = {}
+        read: dict[Slot, int] = {}
+        for slot, task in reversed(self.makers.items()):
+            made[slot] = task.placed.layer.checkpoint if isinstance(task, Compute) else read.get(slot, 0)
+            read |= dict.fromkeys(task.reads, made[slot])
+        return made
 
     def can_offload(self, slot: Slot) -> bool:
         return slot in self.makers and slot.view_of is None and not self.is_context(slot)

@@ -19,8 +19,8 @@ def default_states(items: list[Item], fused: bool) -> list[State]:
         cut_elementwise(items, states)
     leaves = {p for item in items for p in item.parents or () if item.checkpoint != items[p].checkpoint}
     for index, item in enumerate(items):
-        if item.checkpoint and item.parents is not None and index not in leaves:
-            states[index] = states[index] or "recompute"
+        if item.checkpoint and item.parents is not None:  # what leaves one is kept, or the next would rebuild this too
+            states[index] = None if index in leaves else states[index] or "recompute"
     return states
 
 

@@ -70,6 +70,7 @@ def grows(layer: Layer) -> bool:
 def items_of(program: Program, simulator: Simulator, repeats: Repeats) -> list[Item]:
     """In the order in which they are made."""
     origins, timing, blocks, block = Origins(program), simulator.timing, block_numbers(program.source), None
+    checkpoints = origins.checkpoints()
     items: list[Item] = []
     number: dict[Slot, int] = {}
     for now, task in enumerate(program.forward):
@@ -83,8 +84,8 @@ def items_of(program: Program, simulator: Simulator, repeats: Repeats) -> list[I
                 item.written |= item.block != block  # a region ends between blocks
                 item.feeds_convolution |= layer is not None and layer.is_convolution
         for slot in task.writes:
-            if slot.view_of is None and not origins.is_context(slot):
-                recipe = origins.recipe(slot)
+            recipe = origins.recipe(slot)
+            if slot.view_of is None and (recipe or not origins.is_context(slot)):
                 roots = dict.fromkeys(origins.root(read) for read in recipe.reads) if recipe else {}
                 parents = [number[root] for root in roots if root in number] if recipe else None
                 cheap = layer is None or layer.rule.cheap or (layer.rule.replay is not None and recipe is not None)
@@ -94,7 +95,7 @@ def items_of(program: Program, simulator: Simulator, repeats: Repeats) -> list[I
                 items.append(Item(slot, origins.names[slot], parents, cost, now, can_offload, cheap))
                 items[-1].normalised = cheap and layer is not None and not layer.rule.cheap
                 items[-1].widens = timing.fused and layer is not None and "casts" in layer.traits and grows(layer)
-                items[-1].checkpoint = layer.checkpoint if layer else 0
+                items[-1].checkpoint = checkpoints[slot]
                 items[-1].block, items[-1].repeat, items[-1].copies = block, repeats.at.get(now), repeats.copies(now)
     for position, task in enumerate(program.backward):
         for slot in (origins.root(read) for read in task.reads):

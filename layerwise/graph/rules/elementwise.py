@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from layerwise.graph import operators
-from layerwise.graph.factors import Arguments, Rule, Shard, rule
+from layerwise.graph.factors import Arguments, Rule, Shard, Span, rule
+from layerwise.graph.kernels import packed_mask
 from layerwise.graph.rules.common import Shapes, aten, broadcast, call_with, each, operands_of
 
 # Elementwise, though torch does not tag them so.
@@ -58,6 +59,16 @@ def dropout(a: Arguments, shapes: Shapes) -> Rule:
 
     dims = each(a.input.ndim)
     return Rule({a.input: dims}, [dims, dims], cheap=True, replay=replay)
+
+
+@rule(operators.packed_dropout)
+def packed_dropout(a: Arguments, shapes: Shapes) -> Rule:
+    def replay(a: Arguments, others: Sequence[Tensor]) -> Tensor:
+        return packed_mask.masked(a.input, others[0], a.p)
+
+    packed = each(a.input.ndim)
+    dims = [*packed[:-1], Span.blocks(f"dim{a.input.ndim - 1}", packed_mask.BITS)]
+    return Rule({a.input: dims}, [dims, packed], cheap=True, replay=replay)
 
 
 @rule(aten.rand.default, aten.randn.default)

@@ -15,6 +15,7 @@ import torch
 from layerwise.graph import operators
 from layerwise.graph.factors import Operand
 from layerwise.graph.ir import Graph, Layer, Value
+from layerwise.graph.kernels.packed_mask import BITS
 
 aten = torch.ops.aten
 RESHAPE = aten.reshape.default
@@ -28,6 +29,8 @@ def simplify(graph: Graph) -> None:
     for layer in graph.layers:
         if layer.op is aten.cat.default:
             drop_empty_slices(layer)
+        if layer.op is operators.dropout and layer.checkpoint:
+            pack_mask(layer)
         if layer.op is not RESHAPE:
             continue
         middle = source(layer)
@@ -48,6 +51,13 @@ def certain(layer: Layer) -> bool | None:
         draw = draw.operands[0].producer
     is_certain = draw is not None and draw.op is aten.rand.default and type(bound) in (int, float) and bound <= 0
     return layer.op is aten.ge.Scalar if is_certain else None
+
+
+def pack_mask(dropout: Layer) -> None:
+    mask = dropout.results[1]
+    if mask.shape and 0 not in mask.shape and type(last := mask.shape[-1]) is int and last % BITS == 0:
+        dropout.op, mask.dtype, mask.order = operators.packed_dropout, torch.uint8, tuple(range(len(mask.shape)))
+        mask.shape = (*mask.shape[:-1], last // BITS)
 
 
 def drop_empty_slices(cat: Layer) -> None:
