@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import time
 import warnings
@@ -23,6 +24,7 @@ from layerwise.graph.capture import capture
 from layerwise.graph.ir import Graph
 from layerwise.graph.parts.find import divide
 from layerwise.host_memory import require_room
+from layerwise.launch.deferred import DeferredModule, Request
 from layerwise.launch.dry_precision import dry_precision
 from layerwise.mesh import Mesh
 from layerwise.plan import Plan
@@ -42,6 +44,7 @@ from layerwise.search.setting import prepare
 from layerwise.search.splits.strategies import BASELINES
 
 ClusterSpec = str | os.PathLike[str] | Cluster
+BESIDE_OPTIONS = ("plan", "cluster", "weights")
 WITH_A_PLAN = {"optimizer", "fuse", "streams"}  # options that a finished plan leaves open
 
 
@@ -82,14 +85,69 @@ def parallelize(
     """Wraps `model` where `DistributedDataParallel` would. `args` and `kwargs` are one example call.
 
     Every rank calls it. Rank 0 plans, unless `plan` is given. A model on the meta device gets its shards
-    from `weights`, or else from its own initialiser.
+    from `weights`, or else from its own initialiser. Without an example, the first training call serves as one.
     """
     args, kwargs = example_call(model, args, kwargs)
+    options |= {"plan": plan, "cluster": cluster, "weights": weights}
+    if args or kwargs or plan is not None or takes_the_empty_call(model):
+        return parallelize_for(model, args, kwargs, **options)
+    return DeferredModule(model, request_for(model, join(device_of(model, (), {})), options))
+
+
+def takes_the_empty_call(model: nn.Module) -> bool:
+    with contextlib.suppress(ValueError):  # a scripted model has no signature
+        signature = inspect.signature(model.forward)
+        if not signature.parameters:
+            return True
+        try:
+            signature.bind()
+        except TypeError:
+            return False
+    try:
+        capture(model, (), {}, device_of(model, (), {}) or torch.device("cpu"))
+    except CaptureError:
+        return False
+    return True
+
+
+def request_for(model: nn.Module, device: torch.device, options: Mapping[str, Any]) -> Request:
+    """Refuses now what would be refused at the first training call, as far as that needs no example."""
+    ranks = world().size
+    if options.get("plan") is not None:
+        own = own_options(options)
+        adopt(options["plan"], model, ranks, own, parse_options(own, ranks, BESIDE_OPTIONS))
+    return Request(parallelize_for, options, device, replicas_for(options, ranks))
+
+
+def own_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in BESIDE_OPTIONS}
+
+
+def replicas_for(options: Mapping[str, Any], ranks: int) -> int:
+    """`options` are all the keywords of `parallelize`, and are checked."""
+    chosen = parse_options(own_options(options), ranks, BESIDE_OPTIONS)
+    if options.get("cluster") is not None:
+        load_cluster(options["cluster"])
+    if (plan := options.get("plan")) is not None:
+        return (plan if isinstance(plan, Plan) else Plan.load(plan)).replicas
+    return chosen.replicas or ranks
+
+
+def parallelize_for(
+    model: nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    *,
+    plan: Plan | str | os.PathLike[str] | None = None,
+    cluster: ClusterSpec | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> ParallelModule:
     device = join(device_of(model, args, kwargs))
     job, optimizer = world(), options.get("optimizer")
 
     def check() -> tuple[Options, Plan | None, Cluster | None]:
-        chosen = parse_options(options, job.size, ("plan", "cluster", "weights"))
+        chosen = parse_options(options, job.size, BESIDE_OPTIONS)
         given = None if plan is None else adopt(plan, model, job.size, options, chosen)
         return chosen, given, None if cluster is None else load_cluster(cluster)
 
@@ -123,7 +181,7 @@ def example_call(
 ) -> tuple[Sequence[Any], Mapping[str, Any]]:
     if not isinstance(model, nn.Module):
         raise LayerwiseError(f"The model must be an nn.Module, not a {type(model).__name__}.")
-    if isinstance(model, ParallelModule | nn.parallel.DistributedDataParallel | nn.DataParallel):
+    if isinstance(model, ParallelModule | _torch.StockDdp | nn.DataParallel):
         raise LayerwiseError(f"The model is already a {type(model).__name__}. Pass the plain model.")
     args = (args,) if isinstance(args, Tensor) else args
     if not isinstance(args, tuple | list) or not isinstance(kwargs or {}, Mapping):

@@ -18,6 +18,7 @@ from layerwise.launch.commands.cluster import cluster, profile
 from layerwise.launch.commands.plan import plan
 from layerwise.launch.commands.rehearse import rehearse
 from layerwise.launch.commands.report import report
+from layerwise.launch.commands.run import run
 from layerwise.launch.commands.train import train
 from layerwise.launch.commands.verify import verify
 from layerwise.launch.models import zoo
@@ -74,6 +75,7 @@ app = typer.Typer(
 )
 for command in (plan, report, rehearse, train, verify, bench, cluster, profile):
     app.command()(command)
+app.command(context_settings={"allow_interspersed_args": False})(run)  # what follows the script is the script's
 
 
 def main() -> None:

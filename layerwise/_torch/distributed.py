@@ -1,7 +1,8 @@
 """Process groups, DDP and DTensor."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, cast
 
@@ -12,6 +13,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
 from layerwise._torch.modules import patched
 
+StockDdp = torch.nn.parallel.DistributedDataParallel  # `layerwise run` gives that name to another class
 DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 local_tensor: Callable[[Any], torch.Tensor] = operator.attrgetter("_local_tensor")  # of a DTensor
 spec_of: Callable[[DTensor], DTensorSpec] = operator.attrgetter("_spec")
@@ -57,7 +59,24 @@ def lazy_device_mesh(
 
 
 def inside_ddp() -> bool:
-    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+    return StockDdp._get_active_ddp_module() is not None
+
+
+class DdpInsides:
+    """The private members of DDP that scripts and Dynamo use."""
+
+    _get_active_ddp_module = StockDdp._get_active_ddp_module
+    _set_params_and_buffers_to_ignore_for_model = staticmethod(StockDdp._set_params_and_buffers_to_ignore_for_model)
+
+    def _set_static_graph(self) -> None:
+        self.static_graph = True
+
+
+@contextlib.contextmanager
+def in_ddps_place(other: type) -> Iterator[None]:
+    name = StockDdp.__name__
+    with patched(torch.nn.parallel, name, other), patched(torch.nn.parallel.distributed, name, other):
+        yield
 
 
 def set_local_tensor(tensor: DTensor, shard: torch.Tensor) -> None:

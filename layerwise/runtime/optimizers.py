@@ -1,6 +1,7 @@
 """Optimizers on split parameters: which ones run, and what happens to one that was built earlier."""
 
 import sys
+import weakref
 from collections.abc import Mapping
 from typing import Any, Literal, NoReturn, TypeVar
 
@@ -23,6 +24,8 @@ CHECKED_IN_TIMM = (  # by name, so that timm need not be imported
     "Lion", "Lookahead", "MADGRAD", "Mars", "Muon", "NAdamLegacy", "NAdamW", "NvNovoGrad", "RAdamLegacy", "RMSpropTF",
     "SGDP", "SGDW",
 )  # fmt: skip
+KINDS: tuple[Literal["adamw", "momentum", "sgd"], ...] = ("sgd", "momentum", "adamw")  # by their state tensors
+_accepting: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 _allowed: set[type] = {getattr(torch.optim, name) for name in CHECKED}
 
 
@@ -89,11 +92,28 @@ def repoint(optimizer: Optimizer, mapping: Mapping[nn.Parameter, nn.Parameter]) 
                 continue
             new = group["params"][index] = mapping[old]
             if old in states:
-                state = states.pop(old)
-                states[new] = {
-                    key: value if key == "step" and not on_device else _place(key, value, new)
-                    for key, value in state.items()
+                state = states[new] = states.pop(old)  # the same dict, which a step that is under way may hold
+                state |= {key: _place(key, value, new) for key, value in state.items() if key != "step" or on_device}
+
+
+def accept_whole_state(optimizer: Optimizer) -> None:
+    """Lets `load_state_dict` take the state of an optimizer of the plain model. A rank keeps only its shards."""
+    if optimizer not in _accepting:
+        _accepting.add(optimizer)
+        optimizer.register_load_state_dict_pre_hook(_cut_state)
+
+
+def _cut_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    state = dict(saved["state"])
+    for theirs, ours in zip(saved["param_groups"], optimizer.param_groups, strict=False):  # torch refuses a misfit
+        for name, parameter in zip(theirs["params"], ours["params"], strict=False):
+            if type(parameter) is SplitTensor and name in state:
+                state[name] = state[name] | {
+                    key: _place(key, value, parameter)
+                    for key, value in state[name].items()
+                    if follows_parameter(key, value, parameter) and type(value) is not SplitTensor
                 }
+    return saved | {"state": state}
 
 
 def follows_parameter(key: str, value: object, parameter: Tensor) -> bool:
@@ -102,7 +122,7 @@ def follows_parameter(key: str, value: object, parameter: Tensor) -> bool:
     return isinstance(value, Tensor) and value.shape == parameter.shape and (value.ndim > 0 or key not in counters)
 
 
-def _place(key: str, value: Any, parameter: nn.Parameter) -> Any:
+def _place(key: str, value: Any, parameter: Tensor) -> Any:
     if not isinstance(value, Tensor):
         return value
     if value.is_meta:
@@ -115,8 +135,7 @@ def _place(key: str, value: Any, parameter: nn.Parameter) -> Any:
 
 def optimizer_kind(optimizer: Optimizer) -> Literal["adamw", "momentum", "sgd"]:
     """The `optimizer` option that allows for as many parameter-sized state tensors: two or more, one, or none."""
-    kinds: tuple[Literal["adamw", "momentum", "sgd"], ...] = ("sgd", "momentum", "adamw")
-    return kinds[min(2, max(_state_tensors(optimizer, group) for group in optimizer.param_groups))]
+    return KINDS[min(2, max(_state_tensors(optimizer, group) for group in optimizer.param_groups))]
 
 
 def _state_tensors(optimizer: Optimizer, group: Mapping[str, Any]) -> int:

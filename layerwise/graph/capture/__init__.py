@@ -251,6 +251,7 @@ def listening(model: nn.Module, tracer: Tracer, watch: Watch) -> Iterator[None]:
         torch.set_autocast_cache_enabled(False)
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "None of the inputs have requires_grad")  # below autograd, none has
+        warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")  # those above
         for context in (_torch.quiet_fake_errors(), tracer.fake_mode, _torch.below_autograd(), tracer):
             stack.enter_context(context)
         yield

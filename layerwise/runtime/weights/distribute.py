@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from layerwise._torch import DDP_IGNORES, copy_hooks, patches, relist_weights, tensor_tables
 from layerwise.errors import LayerwiseError
 from layerwise.runtime.optimizers import check_step, retire
+from layerwise.runtime.ranks.agreement import World
 from layerwise.runtime.ranks.groups import Ranks
 from layerwise.runtime.split.assignment import after_step
 from layerwise.runtime.split.dispatch import run_operator
@@ -29,8 +30,7 @@ def distribute(
     What is on the meta device comes from `weights`, or else from the module's own initialiser. Collective.
     """
     parameters, buffers = dict(module.named_parameters()), dict(module.named_buffers())
-    ranks.world.same("the model", ranks.world.together("parallelize", lambda: _describe(module, parameters | buffers)))
-    ranks.world.same("the order of the model's parameters", [[name] for name in parameters | buffers])
+    require_same_model(module, ranks.world)
     ranks.world.same("how parameters are stored", dict(storage))
     if unknown := storage.keys() - parameters.keys():
         raise LayerwiseError(f"The plan stores {min(unknown)}, which this model lacks. Plan again for this model.")
@@ -72,6 +72,12 @@ def distribute(
             if not split:
                 part.flatten_parameters()
     return mapping
+
+
+def require_same_model(module: nn.Module, world: World) -> None:
+    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    world.same("the model", world.together("parallelize", lambda: _describe(module, tensors)))
+    world.same("the order of the model's parameters", [[name] for name in tensors])
 
 
 def patch_for_split_tensors() -> None:

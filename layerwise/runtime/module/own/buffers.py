@@ -48,7 +48,7 @@ class Packed:
 class Buffers:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
-        self.due = True  # the next forward starts from rank 0's
+        self.broadcasts = self._due = True  # the first is DDP's `broadcast_buffers`
         self.updated: set[str] = set()  # by a program, each replica in its own way, since they were last alike
         self._given: Sequence[Tensor] = ()
         self._forms: list[object] = []
@@ -56,6 +56,15 @@ class Buffers:
         self._large: list[Tensor] = []
         self._first = self._own = Packed((), ranks.device)  # rank 0's as last sent, and this rank's at that time
         self._remembers = False
+
+    @property
+    def due(self) -> bool:
+        """Whether the next forward starts from rank 0's."""
+        return self.broadcasts and self._due
+
+    @due.setter
+    def due(self, value: bool) -> None:
+        self._due = value
 
     def _arrange(self, buffers: Sequence[Tensor]) -> None:
         if buffers is not self._given:
