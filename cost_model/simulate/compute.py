@@ -40,20 +40,29 @@ def work_of(layer: Layer, split: Split, mesh: Mesh, replicas: int) -> Work:
     return Work(tuple(lengths), 1 if layer.shared else replicas // degree)
 
 
-def causal_factor(layer: Layer) -> str | None:
-    """The factor along which later shards have more to do, since their queries see more keys."""
-    return next(iter(layer.rule.positional), None) if layer.arguments.get("is_causal") else None
+def uneven_factor(layer: Layer) -> str | None:
+    """The factor along which shards of one length differ in work, as when later queries see more keys."""
+    return next(iter(layer.rule.positional), None) if layer.rule.load else None
+
+
+def heaviest_load(layer: Layer, work: Work) -> float:
+    """What the busiest shard has to do, over what its length alone would say."""
+    factor, lengths = uneven_factor(layer), dict(work.lengths)
+    if layer.rule.load is None or factor not in lengths:
+        return 1
+    length, spare = lengths[factor], layer.rule.sizes[factor] - lengths[factor]
+    return max(layer.rule.load(start, start + length) for start in (0, spare // 2, spare))
 
 
 def busiest_rank(steps: Iterable[Placed]) -> int:
     """The rank that the others wait for. That is rank 0, whose shards are longest, unless causal attention is cut."""
     flops: Counter[int] = Counter()
     for step in steps:
-        if (factor := causal_factor(step.layer)) is not None and factor in step.axes:
+        if (load := step.layer.rule.load) and (factor := uneven_factor(step.layer)) in step.axes:
             ranges = step.ranges(factor)
             for rank in range(step.mesh.ranks):
                 start, stop = ranges[step.mesh.index(rank, step.axes[factor])]
-                flops[rank] += int(step.layer.rule.flops) * (stop - start) * stop // step.sizes[factor] ** 2
+                flops[rank] += round(step.layer.rule.flops * load(start, stop) * (stop - start) / step.sizes[factor])
     return max(flops, key=flops.__getitem__, default=0)
 
 
@@ -161,8 +170,7 @@ class ComputeModel:
             forward, backward = 0.0, (launch + sum(sizes) / self.bytes_per_second if sum(results) < operands[0] else 0)
         elif rule.flops:
             arithmetic = rule.flops * share / self._flops_per_second(layer, work, dict(work.lengths))
-            if causal_factor(layer) in dict(work.lengths):
-                arithmetic *= 2  # the last shard sees all keys, under a mask of which no kernel skips a half
+            arithmetic *= heaviest_load(layer, work)
             shorter, longer = sorted((arithmetic, sum(sizes) / self.bytes_per_second))
             forward = 2 * launch + longer + constants.SHORTER_EXPOSED * shorter
             products = sum(len(layer.operands[index].shape) > 1 for index in needs.trained)

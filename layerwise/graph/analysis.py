@@ -15,12 +15,14 @@ from layerwise.graph import blocks, labels, rules
 from layerwise.graph.ir import Autograd, Graph, Layer, Value, empty
 from layerwise.graph.local import Placed
 from layerwise.graph.rules import patterns
+from layerwise.graph.rules.attention.restated import restate_attention
 from layerwise.graph.symbolic.sizes import formulas_in
 from layerwise.mesh import Mesh
 
 
 def analyse(graph: Graph) -> None:
     patterns.simplify(graph)
+    restate_attention(graph)
     layers = on_demand(live_layers(graph), graph)
     name_layers(layers)
     graph.layers = []

@@ -150,6 +150,7 @@ class Rule:
     in_place: Callable[..., torch.Tensor] | None = None  # takes the operands, and writes the result over the first
     masked: Local | None = None  # computes a shard too, but saves only a byte an element for backward
     window: int = 0  # the elements that pooling reads for each that it gives
+    load: Callable[[int, int], float] | None = None  # FLOPs a position in a range of `positional`, over the mean
     any_size: bool = False  # `local` differs from the operator when nothing is split too, and fits operands of any size
     # layerwise fills in the rest.
     completes: frozenset[str] = frozenset()  # factors along which a result that lacks them is already whole

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import torch
@@ -53,6 +53,29 @@ def batch_norm(
         return _torch.batch_norm(input, weight, bias, None, None, momentum, eps)
     running = running_mean.clone(), running_var.clone()
     return *_torch.batch_norm(input, weight, bias, *running, momentum, eps), *running
+
+
+def scaled_dot_product_attention(
+    query: Tensor, key: Tensor, value: Tensor, dropout_p: float, scale: float | None,
+    keep: Tensor | None, query_groups: Tensor | None, key_groups: Tensor | None, low: int | None, high: int | None,
+) -> Tensor:  # fmt: skip
+    """With a pattern for a mask: query i sees key j if `low <= j - i <= high`, j is kept, and their groups are equal.
+
+    `keep` and the groups have a row for each sample, or one for all. Several heads of queries may share one of keys.
+    """
+    masks = [] if keep is None else [keep[:, None, None] != 0]
+    if query_groups is not None and key_groups is not None:
+        masks.append(query_groups[:, None, :, None] == key_groups[:, None, None])
+    is_causal = not masks and (low, high) == (None, 0)
+    if (low, high) != (None, None) and not is_causal:
+        i, j = (torch.arange(tensor.shape[-2], device=query.device) for tensor in (query, key))
+        masks += [j >= i[:, None] + low] if low is not None else []
+        masks += [j <= i[:, None] + high] if high is not None else []
+    mask = reduce(torch.logical_and, masks) if masks else None
+    shared = min(query.ndim, key.ndim, value.ndim) > 2 and bool(query.shape[-3] > min(key.shape[-3], value.shape[-3]))
+    return torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=shared
+    )
 
 
 def write_box(base: Tensor, new: Tensor, starts: Sequence[int]) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from compilers import COMPILERS, fusing_with
+from masked import PATTERNS, Attends, example
 from same_as_ddp import Lambda
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -135,6 +136,30 @@ def under_a_random_plan(name, seed, replicas):
 def test_random_plans_equal_the_plain_model(ranks, name, size, replicas):
     MODELS[name][0]()  # skips here if a package is missing
     assert ranks(size).run(under_a_random_plan, name, replicas, replicas) == [{}] * size
+
+
+def masked_and_split(name, split, replicas):
+    def forward(m, query, key, value, keep, positions):
+        return m.attention(m.turn(query), m.turn(key), m.turn(value), keep, positions)
+
+    def draw():
+        return dict(zip(("query", "key", "value", "keep", "positions"), example(3, 9), strict=True))
+
+    plain = Lambda(forward, turn=nn.Linear(6, 6).double(), attention=Attends(PATTERNS[name][0]))
+    model = assert_like_plain(plain, draw, pin={"attention": split}, **common(replicas))
+    return [layer["split"] for layer in model.plan.layers if layer["name"] == "attention"]
+
+
+@pytest.mark.parametrize(
+    ("name", "split", "replicas"),
+    [
+        ("window", {"sequence": 4}, 1),  # it reaches past the next shard
+        ("packed window", {"sequence": 4}, 2),
+        ("padded causal", {"head": 2, "sequence": 2}, 2),
+    ],
+)
+def test_a_masks_pattern_is_split(ranks, name, split, replicas):
+    assert ranks(4).run(masked_and_split, name, split, replicas)[0] == [split]
 
 
 def with_a_causal_mask():
