@@ -41,6 +41,7 @@ norms = torch._foreach_norm
 add_to_all = torch._foreach_add_
 zero_all = torch._foreach_zero_
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+WEIGHT_NORM = torch.ops.aten._weight_norm.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 TO_COPY = torch.ops.aten._to_copy.default
 overload_name = operator.attrgetter("_overloadname")

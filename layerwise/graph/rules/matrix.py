@@ -97,6 +97,14 @@ def outer(a: Arguments, shapes: Shapes) -> Rule:
     return Rule({a.self: ["dim0"], a.vec2: ["dim1"]}, [each(2)], cheap=True)
 
 
+@rule(aten.cdist.default)
+def distances(a: Arguments, shapes: Shapes) -> Rule:
+    """From each row of one matrix to each of the other, as in a vector quantiser."""
+    shape, dims = shapes[0], each(len(shapes[0]))
+    operands = {o: [*broadcast(o, shape, dims)[:-2], rows, None] for o, rows in ((a.x1, dims[-2]), (a.x2, dims[-1]))}
+    return Rule(operands, [dims], flops=2 * math.prod(shape) * a.x1.shape[-1])
+
+
 @rule(aten.linalg_solve_triangular.default)
 def solve(a: Arguments, shapes: Shapes) -> Rule:
     shape = shapes[0]

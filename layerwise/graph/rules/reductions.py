@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from layerwise import _torch
 from layerwise.graph.factors import Arguments, Dims, Rule, Shard, rule
 from layerwise.graph.rules.common import Shapes, aten, broadcast, dim_set, each, each_but, operands_of
 
@@ -58,6 +59,13 @@ def scan(a: Arguments, shapes: Shapes) -> Rule:
 def difference(a: Arguments, shapes: Shapes) -> Rule:
     dims = each_but(a.self.ndim, a.dim)
     return Rule(dict.fromkeys(operands_of(a), dims), [dims])
+
+
+@rule(_torch.WEIGHT_NORM)
+def weight_norm(a: Arguments, shapes: Shapes) -> Rule:
+    """Each slice along `dim` has a norm of its own, and -1 stands for one norm of all."""
+    dims = [factor if dim == a.dim else None for dim, factor in enumerate(each(a.v.ndim))]
+    return Rule({a.v: dims, a.g: broadcast(a.g, shapes[0], dims)}, [dims])
 
 
 @rule(aten.histc.default)

@@ -244,6 +244,8 @@ OPERATORS = {
     "put": lambda x, y, d: (
         x.index_put((y[:, 0, 0, 0].argsort(),), y), x.index_put((indices(y[0, 0]),), y[0, :, :1], accumulate=True)
     ),
+    "weight norm": lambda x, y, d: torch._weight_norm(x, y.sum([k for k in range(4) if k != d % 4], True), d % 4),
+    "distances": lambda x, y, d: torch.cdist(x, y[0]),
     "write rows": lambda x, y, d: (
         x.index_copy(d, y.movedim(d, 3)[0, 0, 0].argsort(), y), x.index_add(d, indices(y.movedim(d, 3)[0, 0, 0]), y),
         x.index_fill(d, indices(y[0, 0, 0]), 2),
