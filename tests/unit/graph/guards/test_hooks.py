@@ -119,6 +119,17 @@ def test_a_hook_with_an_effect_is_refused_and_has_had_none(cause, capsys):
     assert not seen and not hasattr(module[1], "shape") and capsys.readouterr() == ("", "")
 
 
+def test_a_hook_may_not_change_even_once_what_forward_has_read():
+    module = Lambda(lambda m, x: m.block(x * bool(m.calls + 1)), block=layers(), calls=0)
+
+    def hook(*_):
+        module.calls = 1
+
+    module.block.register_forward_hook(hook)
+    with pytest.raises(CaptureError, match=r"^module 'block' has a hook.*changes 'calls'"):
+        capture(module, (X,), {}, X.device)
+
+
 def test_a_backward_hook_is_refused_with_its_line():
     module = layers()
     module.register_full_backward_hook(lambda *_: None)
