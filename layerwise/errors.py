@@ -8,9 +8,10 @@ class LayerwiseError(Exception):
 class CaptureError(LayerwiseError):
     """A call of the model cannot be recorded as a fixed graph. `failed` if the call itself seems to be at fault."""
 
-    def __init__(self, cause: str, failed: bool = False) -> None:
+    def __init__(self, cause: str, failed: bool = False, line: tuple[str, int] | None = None) -> None:
         super().__init__(cause)
         self.failed = failed
+        self.line = line  # a file and a number, for a cause that was found after the call and so is in no traceback
 
 
 class FallbackWarning(UserWarning):

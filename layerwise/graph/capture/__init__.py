@@ -104,16 +104,15 @@ def capture(
         with contextlib.ExitStack() as stack:
             graph, first = run(), watches[0]
             if first.unsettled and first.changes is None:
-                raise CaptureError(first.unsettled)
+                raise CaptureError(first.unsettled, line=first.line)
             if first.unsettled:
                 first.redo()
                 stack.callback(first.undo)
-                earlier, graph = graph, run()
-                if watches[1].unsettled or (fingerprint(earlier), earlier.skeleton) != (
-                    fingerprint(graph),
-                    graph.skeleton,
-                ):
-                    raise CaptureError(watches[1].unsettled or first.unsettled)
+                earlier, graph, second = graph, run(), watches[1]
+                if second.unsettled:
+                    raise CaptureError(second.unsettled, line=second.line)
+                if (fingerprint(earlier), earlier.skeleton) != (fingerprint(graph), graph.skeleton):
+                    raise CaptureError(first.unsettled, line=first.line)
                 if upcoming is not None:
                     stack.pop_all()
         return graph

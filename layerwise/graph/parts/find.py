@@ -126,6 +126,8 @@ def line_of(error: BaseException, module: nn.Module) -> str:
 
 
 def places(error: BaseException, module: nn.Module) -> Iterator[tuple[str, int]]:
+    if isinstance(error, CaptureError) and error.line:
+        yield error.line
     frames = [frame for each in (error, error.__cause__) if each for frame in traceback.extract_tb(each.__traceback__)]
     yield from ((frame.filename, frame.lineno or 0) for frame in reversed(frames))
     tables = (getattr(each, name) for each in module.modules() for name in _torch.HOOKS)

@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType
@@ -119,6 +120,16 @@ def names_in(items: Any) -> set[str]:
     """The attribute names that the strings among `items` could spell."""
     strings = [each for item in items for each in (item if type(item) is tuple else [item]) if type(each) is str]
     return {part for string in strings for part in string.split(".") if part.isidentifier()}
+
+
+def line_naming(code: CodeType, text: str) -> int:
+    """Where the code assigns the last name in `text` that it has, or else first reads that."""
+    steps = [step for step in dis.get_instructions(code) if type(step.argval) is str]
+    for word in reversed(re.findall(r"\w+", text)):
+        if found := [step for step in steps if step.argval == word]:
+            where = min(found, key=lambda step: not step.opname.startswith("STORE")).positions
+            return (where and where.lineno) or code.co_firstlineno
+    return code.co_firstlineno
 
 
 def reads(code: CodeType) -> tuple[list[list[str]], set[str]]:

@@ -111,7 +111,7 @@ class Observer:
 
     def _read(self, frame: FrameType) -> None:
         reach, code, values, table = self.reach, frame.f_code, dict(frame.f_locals), frame.f_globals
-        scan = bytecode.scan(code)
+        scan, reach.code = bytecode.scan(code), code
         for value in values.values():
             reach.keep(type(value), "")
         if code.co_freevars:

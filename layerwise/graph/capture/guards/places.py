@@ -4,6 +4,7 @@ import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ class Place:
     guarded: bool = True  # or else it matters only if the call changes it
     first: Any = None
     table: dict[Any, Any] | None = None  # a dict that must change for the place to
+    code: CodeType | None = None  # that first read it
 
     def __str__(self) -> str:
         return f"'{self.name}'" + f" (in module '{self.module}')" * bool(self.module)

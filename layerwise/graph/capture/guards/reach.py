@@ -58,6 +58,7 @@ class Reach:
         self.methods: dict[types.CodeType, list[tuple[type, str]]] = {}
         self.native_calls: list[Any] = []  # C functions that C code may call, unseen
         self.caches: dict[int, Any] = {}  # functions under `functools.cache`
+        self.code: types.CodeType | None = None  # that is being read
         self.hook: HookCall | None = None  # the one that runs now
         self._used: set[tuple[int, Names, HookCall | None]] = set()
         for generator in (random.random.__self__, np.random.rand.__self__):  # type: ignore[attr-defined]
@@ -99,7 +100,7 @@ class Reach:
         if id(owner) in self.lasting and (id(owner), key) not in self.places:
             name = self.name_of(owner)
             name = f"{name}.{key}".lstrip(".") if type(key) is str else f"{name}[{key[0]!r}]" if key else name  # type: ignore[index]
-            self.places[id(owner), key] = Place(name, self.running(), get, put, first=value, **kinds)
+            self.places[id(owner), key] = Place(name, self.running(), get, put, first=value, code=self.code, **kinds)
             if not kinds.get("measured"):
                 self.keep(value, name)
                 if id(value) in self.lasting and not issubclass(type(value), type | torch.nn.Module):
@@ -109,15 +110,15 @@ class Reach:
         return value
 
     def measure(self, owner: Any, name: str, get: Callable[[], Hashable], put: Any = None, **kinds: Any) -> None:
-        if (id(owner), (None, name)) not in self.places and (
-            issubclass(type(owner), type) or id(owner) in self.lasting
-        ):
-            self.places[id(owner), (None, name)] = Place(name, self.running(), get, put, True, first=get(), **kinds)
-        if self.hook is not None and (key := (id(owner), (None, name))) in self.places:
-            self.hook.touched.setdefault(key, get())
+        if issubclass(type(owner), type) or id(owner) in self.lasting:
+            if (key := (id(owner), (None, name))) not in self.places:
+                self.places[key] = Place(name, self.running(), get, put, True, first=get(), **kinds)
+            self.places[key].code = self.places[key].code or self.code
+            if self.hook is not None:
+                self.hook.touched.setdefault(key, get())
 
     def entry(self, owner: Any, table: Any, key: Any, label: Hashable) -> Any:
-        if type(table) in (dict, types.MappingProxyType) and (id(owner), label) in self.places:
+        if type(table) in (dict, types.MappingProxyType) and (id(owner), label) in self.places and not self.hook:
             return table.get(key, ABSENT)
         put = partial(objects.put_in_dict, table, key)
         if type(table) is types.MappingProxyType:  # a class's, which only the class may write to

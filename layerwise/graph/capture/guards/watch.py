@@ -12,6 +12,7 @@ from layerwise import _torch
 from layerwise.errors import CaptureError
 from layerwise.garbage import without_collection
 from layerwise.graph.capture.guards import hooks, structure
+from layerwise.graph.capture.guards.bytecode import line_naming
 from layerwise.graph.capture.guards.objects import StillCached
 from layerwise.graph.capture.guards.observer import Observer
 from layerwise.graph.capture.guards.places import Guards, Place, summary, undo
@@ -26,6 +27,7 @@ class Watch:
         self._path = running()
         self._observer = Observer(self.reach)
         self.unsettled: str | None = None  # why a second run might differ from this one
+        self.line: tuple[str, int] | None = None  # the file and line of that, if it changed something
         self.changes: list[tuple[Place, Any, Any]] | None = []  # from what to what; None if they must not last
         self._places: list[Place] = []
         self._caches: list[tuple[str, Any]] = []
@@ -53,10 +55,14 @@ class Watch:
         self.changes = [(place, place.first, place.get()) for place in changed]
         if any((not p.put and not p.measured) or self._holds_fake([a, b]) for p, a, b in self.changes):
             self.changes = None
-        self.unsettled = describe(min(changed, key=is_vague)) if changed else next(iter(impurities), None)
         by_hooks = {self.reach.places[key]: hook for key, hook in self._observer.hooked.items()}
-        if place := min((place for place in changed if place in by_hooks), key=is_vague, default=None):
-            self.unsettled, self.changes = by_hooks[place].refusal(f"it changes '{changed_name(place)}'"), None
+        place = min(changed, key=lambda place: (place not in by_hooks, is_vague(place)), default=None)
+        self.unsettled = describe(place) if place else next(iter(impurities), None)
+        if place and (hook := by_hooks.get(place)):
+            self.unsettled, self.changes = hook.refusal(f"it changes '{changed_name(place)}'"), None
+            place.code = hook.code
+        if place and place.code:
+            self.line = place.code.co_filename, line_naming(place.code, changed_name(place))
         undo(reversed(changed))
 
     def finish(self) -> None:
