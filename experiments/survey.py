@@ -90,6 +90,10 @@ def distance(got: list[Tensor], want: list[Tensor]) -> float:
     return max(float((a - b).norm() / (b.norm() + floor)) for a, b in zip(got, want, strict=True))
 
 
+def extent(plan: layerwise.Plan) -> dict[str, Any]:
+    return {"whole": plan.fallback is None, "eager_share": plan.eager_share}
+
+
 def on_ranks(name: str, way: str, seeds: int) -> dict[str, Any]:
     plain, draw = prepare(name, way)
     make_repeatable(plain)
@@ -98,24 +102,24 @@ def on_ranks(name: str, way: str, seeds: int) -> dict[str, Any]:
     strategies = ["sharded", *(f"random:{seed + 1}" for seed in range(seeds))]
     models = {strategy: copy.deepcopy(plain) for strategy in strategies}
     ddp = nn.parallel.DistributedDataParallel(plain, find_unused_parameters="reentrant" not in name)
-    wanted, errors, shares = train(ddp, draw), list[float](), []
+    wanted, errors, plans = train(ddp, draw), list[float](), []
     for strategy in strategies:
         options: Any = {"cluster": f"cpu:{dist.get_world_size()}", "strategy": strategy, "fuse": False}
         model = layerwise.parallelize(models.pop(strategy), *draw(), **options)
         errors += map(distance, train(model, draw), wanted)
-        shares.append(model.plan.to_dict().get("eager_share", 0))
+        plans.append(model.plan)
     worst = torch.tensor(errors).nan_to_num(torch.inf).max()
     dist.all_reduce(worst, dist.ReduceOp.MAX)
-    return {"ranks": dist.get_world_size(), "eager_share": max(shares), "error": float(worst)}
+    return {"ranks": dist.get_world_size(), **extent(plans[0]), "error": float(worst)}
 
 
 def dry_run(name: str, way: str, cluster: str) -> dict[str, Any]:
     model, draw = prepare(name, way)
     with torch.autocast("cpu", torch.bfloat16) if way == "autocast" else contextlib.nullcontext():
         plan = layerwise.find_plan(model, *draw(), cluster=cluster)
-    without, keys = plan.forecast["without_rule"], plan.to_dict()
-    shares = {"eager_share": keys.get("eager_share", 0), "their_share": sum(without.values())}
-    return {"layers": len(keys["layers"]), "without_rule": " ".join(without), **shares}
+    without = plan.forecast["without_rule"]
+    rules = {"without_rule": " ".join(without), "their_share": sum(without.values())}
+    return {"layers": len(plan.layers), **extent(plan), **rules}
 
 
 def passes(row: dict[str, Any]) -> bool:
