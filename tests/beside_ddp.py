@@ -50,7 +50,7 @@ def beside_ddp(loop, make=network, example=None, warns=None, tolerance=1e-8, unu
         if example is None:
             model = wrap(make(), mine(0), **options)
         else:
-            cluster = f"cpu:{torch.distributed.get_world_size()}"
+            cluster = f"{'h100' if mine(0).is_cuda else 'cpu'}:{torch.distributed.get_world_size()}"
             model = layerwise.parallelize(make(), *example, cluster=cluster, fuse=False, **options)
         got = loop(model)
     causes = [str(warning.message) for warning in caught if warning.category is layerwise.FallbackWarning]

@@ -22,6 +22,7 @@ from layerwise.runtime.eager import reduction
 
 PLANS = {"sharded": {"strategy": "sharded"}, "data": {"strategy": "data"}, "random": {"strategy": "random:1"}}
 SHAPE = (6, 8)
+device = torch.get_default_device
 
 
 def block(width=8, hidden=12, middle=nn.Tanh):
@@ -108,7 +109,7 @@ def ranks_read_different_outputs(**plan):
 
     model, plain = wrap(make(), mine(0, SHAPE), **plan), make()
     plain.load_state_dict(state_of(model))
-    loop_once = lambda m, r: loss_of(m(batch(r, SHAPE))[r % 2])  # noqa: E731
+    loop_once = lambda m, r: loss_of(m(batch(r, SHAPE, device()))[r % 2])  # noqa: E731
     loop_once(model, rank()).backward()
     (sum(loop_once(plain, r) for r in range(ranks())) / ranks()).backward()
     assert_same_gradients(model, plain)
@@ -183,7 +184,7 @@ def parts_under_checkpoint(**plan):
 
         def loop(model):
             for step in range(3):  # DDP cannot look for unused parameters behind a reentrant `checkpoint`
-                loss_of(model(batch(10 * step + rank(), SHAPE).requires_grad_())).backward()
+                loss_of(model(mine(step, SHAPE).requires_grad_())).backward()
 
         with warnings.catch_warnings(action="ignore", category=layerwise.FallbackWarning):
             torch.manual_seed(0)
@@ -221,7 +222,7 @@ def submodules_are_called_directly(**plan):
         assert_close(model.module(mine(1, SHAPE)), plain(mine(1, SHAPE)), "the plain model's output")
     (loss_of(model.module.first(mine(2, SHAPE))) + loss_of(model(mine(2, SHAPE)))).backward()
     both = Lambda(lambda m, x: (m.net.first(x), m.net(x)), net=plain)
-    ddp_backward(both, [batch(200 + r, SHAPE) for r in range(ranks())])
+    ddp_backward(both, [batch(200 + r, SHAPE, device()) for r in range(ranks())])
     assert_same_gradients(model, plain)
 
 
