@@ -38,6 +38,8 @@ from layerwise.search.builder import ProgramBuilder
 from layerwise.search.options import Options
 from layerwise.units import format_bytes, format_seconds
 
+TILE_BYTES = 128 * 2039  # a prime number of cache lines, so that no two rows of a matrix are alike
+
 
 class Rehearsal(NamedTuple):
     step_seconds: float
@@ -103,7 +105,7 @@ def run_rank(plan: Plan, model: nn.Module, args: Any, kwargs: Any, device: torch
 
 
 def delays(builder: ProgramBuilder, device: torch.device) -> Callable[[Collective], Transport]:
-    link_free = 0.0
+    link_free, tiles = 0.0, dict[torch.dtype, Tensor]()
     cycles_per_second = clock_rate() if device.type == "cuda" else 0
 
     def collective(task: Collective) -> Transport:
@@ -112,7 +114,7 @@ def delays(builder: ProgramBuilder, device: torch.device) -> Callable[[Collectiv
         def transport(destination: Tensor, source: Tensor) -> Callable[[], None] | None:
             nonlocal link_free
             if destination.data_ptr() != source.data_ptr():  # so that what arrives is numbers, and valid indices
-                destination.fill_(0.01 if destination.is_floating_point() else 0)
+                scatter_noise(destination.view(-1), tiles) if destination.is_floating_point() else destination.zero_()
             if device.type == "cuda":
                 _torch.cuda_sleep(int(seconds * cycles_per_second))
                 return None
@@ -122,6 +124,19 @@ def delays(builder: ProgramBuilder, device: torch.device) -> Callable[[Collectiv
         return transport
 
     return collective
+
+
+def scatter_noise(flat: Tensor, tiles: dict[torch.dtype, Tensor]) -> None:
+    """Random numbers, since a GPU multiplies constants faster. It repeats a tile that stays in the cache, 16 bytes at a
+    time, and so takes no longer than a fill."""
+    if flat.dtype not in tiles:
+        tiles[flat.dtype] = flat.new_empty(TILE_BYTES // flat.itemsize).uniform_(-0.02, 0.02)
+    tile = tiles[flat.dtype]
+    whole = len(flat) - len(flat) % len(tile)
+    if whole:
+        unit = flat.dtype if flat.storage_offset() * flat.itemsize % 16 else torch.complex128
+        flat[:whole].view(-1, len(tile)).view(unit).copy_(tile.view(unit))
+    flat[whole:].copy_(tile[: len(flat) - whole])
 
 
 def clock_rate() -> float:

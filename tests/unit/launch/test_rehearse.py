@@ -4,6 +4,7 @@ import re
 from collections import Counter
 
 import pytest
+import torch
 from commands import layerwise, refusal, write_models
 
 from layerwise.launch.commands import rehearse
@@ -55,6 +56,15 @@ def test_every_step_runs_every_collective(model, tmp_path, monkeypatch, flags):
     assert "Rank 0 of 4 on this CPU" in heading and "simulated" in heading
     assert re.fullmatch(r"step  measured .+s  predicted .+s  \([+-][\d.]+%\)", step)
     assert set(runs.values()) == {2 + 3}  # two steps to warm up, and three runs of one
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("start", "stop"), [(0, 500_000), (3, 300_001), (8, 1000)])
+def test_what_arrives_is_small_random_numbers(dtype, start, stop):
+    flat = torch.full([500_001], torch.nan, dtype=dtype)
+    rehearse.scatter_noise(flat[start:stop], {})
+    assert flat.isnan().sum() == len(flat) - (stop - start)
+    assert flat[start:stop].abs().max() <= 0.021 and flat[start:stop].std() > 0.01
 
 
 def test_a_plan_alone_runs_no_code(model, tmp_path):
