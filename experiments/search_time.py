@@ -1,15 +1,17 @@
-"""How long the search takes beside `torch.export`, how it grows with depth, and what pruning costs.
+"""How long a dry run takes beside `torch.export`, how it grows with depth, and what its shortcuts cost.
 
-    python experiments/search_time.py [--cpu-time]
+    python experiments/search_time.py
 
 It rewrites results/search_time.md, and fails if a figure is over its limit. Every case runs in a process of its own,
-so none finds another's caches. On a busy machine, `--cpu-time` counts only that process's time.
+so none finds another's caches, and only that process's time counts.
 """
 
-import argparse
 import gc
 import math
 import multiprocessing
+import operator
+import os
+import resource
 import sys
 import time
 import tracemalloc
@@ -24,22 +26,27 @@ from torch import nn
 import layerwise
 from layerwise.cost_model.cluster.file import load_cluster
 from layerwise.graph.capture import capture
+from layerwise.search import shorten
 from layerwise.search.options import Options
 from layerwise.search.setting import prepare
 from layerwise.search.splits.capped import solve_capped
 from layerwise.search.splits.tables import EXPOSED, Weights
 
 EVERY_SPLIT = 10_000  # more candidates than any layer here has
+WORKERS = min(os.cpu_count(), 4)
+ROUNDS = 2  # of each time beside `torch.export`, of which the shortest counts
 
 
 def vision(name, pixels=224, **settings):
     return torchvision.models.get_model(name, **settings), (torch.empty(32, 3, pixels, pixels),), {}
 
 
-def llama():
-    sizes = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
-    config = transformers.LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, use_cache=False)
-    tokens = torch.zeros(1, 4096, dtype=torch.long)
+def llama(size, rows, length):
+    names = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
+    sizes = {"8B": (4096, 14336, 32, 32), "70B": (8192, 28672, 80, 64), "405B": (16384, 53248, 126, 128)}[size]
+    settings = {"vocab_size": 128256, "num_key_value_heads": 8, "use_cache": False}
+    config = transformers.LlamaConfig(**dict(zip(names, sizes, strict=True)), **settings)
+    tokens = torch.zeros(rows, length, dtype=torch.long)
     return transformers.LlamaForCausalLM(config), (), {"input_ids": tokens, "labels": tokens}
 
 
@@ -53,16 +60,28 @@ MODELS = {
     "VGG-16": partial(vision, "vgg16"),
     "ResNet-50": partial(vision, "resnet50"),
     "Inception-v3": partial(vision, "inception_v3", 299, aux_logits=False, init_weights=False),
-    "Llama 8B": llama,
+    "Llama 8B, 1×4,096": partial(llama, "8B", 1, 4096),
+    "Llama 8B, 2×8,192": partial(llama, "8B", 2, 8192),
+    "Llama 70B, 1×2,048": partial(llama, "70B", 1, 2048),
+    "Llama 70B, 2×8,192": partial(llama, "70B", 2, 8192),
+    "Llama 405B, 1×8,192": partial(llama, "405B", 1, 8192),
     "Encoder, 4 blocks": partial(encoder, 4),
     "Encoder, 40 blocks": partial(encoder, 40),
 }
-# The model, the cluster, the options, and which of the plan's times may be how many times torch.export's.
+# The model, the cluster, the options, and how many times torch.export's time `find_plan` may take.
 SPEEDS = [
-    ("Inception-v3", "h100:4", {}, "seconds", 0.5),
-    ("Inception-v3", "h100:8x8", {}, "seconds", 3),
-    ("ResNet-50", "h100:4", {}, "total_seconds", 6),
-    ("Llama 8B", "h100:128x8", {"memory": "27GiB"}, "seconds", 10),
+    ("ResNet-50", "h100:4", {}, 4),
+    ("Inception-v3", "h100:4", {}, 4),
+    ("Inception-v3", "h100:8x8", {}, 6),
+    ("Llama 8B, 2×8,192", "h100:8", {}, 1),
+    ("Llama 70B, 1×2,048", "h100:32x8", {}, 1),
+    ("Llama 70B, 2×8,192", "h100:32x8", {"replicas": 32}, 1),
+    ("Llama 405B, 1×8,192", "h100:2048x8", {"replicas": 1024}, 2),
+]
+SHORTENED = [
+    ("Llama 8B, 2×8,192", "h100:8", {}),
+    ("Llama 8B, 1×4,096", "h100:128x8", {"memory": "27GiB"}),
+    ("Encoder, 40 blocks", "l40s:8", {"memory": "3GiB"}),
 ]
 PRUNED = [
     ("AlexNet", "p100:4x4"),
@@ -70,7 +89,7 @@ PRUNED = [
     ("ResNet-50", "workstation:2x4"),
     ("Encoder, 4 blocks", "l40s:8"),
 ]
-MOST_GAP, MOST_PRUNING, MOST_GROWTH = 0.01, 0.02, 15
+MOST_GAP, MOST_SHORTENING, MOST_PRUNING, MOST_GROWTH, MOST_GIB = 0.01, 0.01, 0.02, 15, 4
 
 
 def built(name):
@@ -78,27 +97,30 @@ def built(name):
         return MODELS[name]()
 
 
-def planned(name, cluster, options):
+def planned(name, cluster, options, shortens=True):
+    """The plan, with the most that the process has held as `search["gib"]`."""
     call = built(name)
+    if not shortens:
+        shorten.LEAST_REPEATS = math.inf
     with torch.autocast("cpu", torch.bfloat16):
-        return layerwise.find_plan(*call, cluster=cluster, **options)
+        plan = layerwise.find_plan(*call, cluster=cluster, **options)
+    print(
+        name, cluster, options, f"{plan.search['total_seconds']:.1f} s, step {plan.step_seconds:.5f} s", file=sys.stderr
+    )
+    plan.search["gib"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return plan
 
 
 def export_seconds(name):
     call, start = built(name), time.perf_counter()
     torch.export.export(*call, strict=False)
-    return time.perf_counter() - start
+    print(name, f"export {(seconds := time.perf_counter() - start):.1f} s", file=sys.stderr)
+    return seconds
 
 
 def captured(call):
     with torch.autocast("cpu", torch.bfloat16):
         return capture(*call, torch.device("cpu"), compact=True)
-
-
-def capture_seconds(name):
-    call, start = built(name), time.perf_counter()
-    captured(call)
-    return time.perf_counter() - start
 
 
 def priced(name, cluster):
@@ -120,31 +142,55 @@ def peak_bytes(name, cluster):
     return tracemalloc.get_traced_memory()[1]
 
 
-def apart(function, *args):
-    print(function.__name__, *args, file=sys.stderr)
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        return pool.apply(function, args)
+def apart(calls):
+    """The results of calls, each a function and its arguments."""
+    with multiprocessing.get_context("fork").Pool(WORKERS, maxtasksperchild=1) as pool:
+        return pool.starmap(operator.call, calls, chunksize=1)
+
+
+def where(cluster, options):
+    return ", ".join([f"`{cluster}`", *(f"`{name}={value}`" for name, value in options.items())])
 
 
 def speeds(over):
-    names = dict.fromkeys(name for name, *_ in SPEEDS)
-    tracing = {name: (apart(export_seconds, name), apart(capture_seconds, name)) for name in names}
     rows = []
-    for name, cluster, options, key, limit in SPEEDS:
-        search = apart(planned, name, cluster, options).search
-        ratio, what = search[key] / tracing[name][0], "search" if key == "seconds" else "whole"
-        times = (f"{seconds:.2f}" for seconds in (*tracing[name], search["seconds"], search["total_seconds"]))
-        where = ", ".join([f"`{cluster}`", *options.values()])
-        gaps = (f"{search[gap]:.2%}" for gap in ("gap", "memory_gap"))
-        rows.append([name, where, *times, f"{what} {ratio:.2f}×", f"{limit}×", *gaps])
-        if ratio > limit or search["gap"] > MOST_GAP:
+    calls = [call for case in SPEEDS for call in [(export_seconds, case[0]), (planned, *case[:3])] * ROUNDS]
+    results = iter(apart(calls))
+    for name, cluster, options, limit in SPEEDS:
+        rounds = [(next(results), next(results)) for _ in range(ROUNDS)]
+        export = min(seconds for seconds, _ in rounds)
+        plan = min((plan for _, plan in rounds), key=lambda plan: plan.search["total_seconds"])
+        search, ratio = plan.search, plan.search["total_seconds"] / export
+        times = (f"{seconds:.2f}" for seconds in (export, search["total_seconds"], search["seconds"]))
+        figures = f"{ratio:.2f}×", f"{limit}×", f"{search['gib']:.2f}", f"{plan.step_seconds * 1e3:.1f}"
+        rows.append([name, where(cluster, options), *times, *figures, f"{search['gap']:.2%}"])
+        if ratio > limit or search["gap"] > MOST_GAP or search["gib"] > MOST_GIB:
             over.append(rows[-1])
-    times = "`torch.export`, s", "Capture, s", "Search, s", "Whole dry run, s"
-    return markdown(("Model", "Cluster", *times, "Over `torch.export`", "Limit", "Gap", "Memory gap"), rows, 2)
+    times = "`torch.export`, s", "`find_plan`, s", "Its search, s"
+    return markdown(("Model", "Cluster", *times, "Ratio", "Limit", "Host's GiB", "Step, ms", "Gap"), rows, 2)
+
+
+def compared(plans, key):
+    """The two plans' steps, what the first one's costs, and their times."""
+    cost = plans[0].step_seconds / plans[1].step_seconds - 1
+    steps = (f"{plan.step_seconds * 1e3:.2f}" for plan in plans)
+    return cost, [*steps, f"{cost:+.2%}", *(f"{plan.search[key]:.2f}" for plan in plans)]
+
+
+def shortening(over):
+    rows = []
+    results = iter(apart([(planned, *case, shortens) for case in SHORTENED for shortens in (True, False)]))
+    for name, cluster, options in SHORTENED:
+        plans = next(results), next(results)
+        cost, figures = compared(plans, "total_seconds")
+        rows.append([name, where(cluster, options), *figures])
+        if cost > MOST_SHORTENING:
+            over.append(rows[-1])
+    return markdown(("Model", "Cluster", "Step, ms", "With all blocks, ms", "Cost", "Time, s", "With all, s"), rows, 2)
 
 
 def prices(over):
-    figures = apart(priced, "Llama 8B", "h100:128x8")
+    [figures] = apart([(priced, "Llama 8B, 1×4,096", "h100:128x8")])
     over += [own for own in figures if own[-1] > MOST_GAP]
     rows = [[f"{cap:.1f}", f"{step * 1e3:.0f}", f"{seconds:.2f}", f"{gap:.3%}"] for cap, step, seconds, gap in figures]
     return markdown(("Cap on the sum's bytes, GiB", "The sum, ms", "Solving, s", "Gap"), rows, 0)
@@ -152,8 +198,11 @@ def prices(over):
 
 def growth(over, cluster="h100:8"):
     names, figures = ("Encoder, 4 blocks", "Encoder, 40 blocks"), []
-    for name in names:
-        plan, megabytes = apart(planned, name, cluster, {}), apart(peak_bytes, name, cluster) / 2**20
+    results = iter(
+        apart([call for name in names for call in ((planned, name, cluster, {}), (peak_bytes, name, cluster))])
+    )
+    for _ in names:
+        plan, megabytes = next(results), next(results) / 2**20
         figures.append((len(plan.layers), plan.search["seconds"], plan.search["total_seconds"], megabytes))
     rows = [[name, own[0], *(f"{figure:.2f}" for figure in own[1:])] for name, own in zip(names, figures, strict=True)]
     ratios = [deep / shallow for shallow, deep in zip(*figures, strict=True)]
@@ -165,14 +214,13 @@ def growth(over, cluster="h100:8"):
 
 def pruning(over):
     rows = []
+    results = iter(
+        apart([(planned, *case, options) for case in PRUNED for options in ({}, {"candidates": EVERY_SPLIT})])
+    )
     for name, cluster in PRUNED:
-        plans = [apart(planned, name, cluster, options) for options in ({}, {"candidates": EVERY_SPLIT})]
-        cost = plans[0].step_seconds / plans[1].step_seconds - 1
-        steps, searches = (
-            [f"{x.step_seconds * 1e3:.2f}" for x in plans],
-            [f"{x.search['seconds']:.2f}" for x in plans],
-        )
-        rows.append([name, f"`{cluster}`", *steps, f"{cost:+.2%}", *searches])
+        plans = next(results), next(results)
+        cost, figures = compared(plans, "seconds")
+        rows.append([name, f"`{cluster}`", *figures])
         if cost > MOST_PRUNING:
             over.append(rows[-1])
     header = "Model", "Cluster", "Pruned step, ms", "Full, ms", "Cost", "Pruned search, s", "Full, s"
@@ -180,11 +228,7 @@ def pruning(over):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--cpu-time", action="store_true", help="count the process's time, not the clock's")
-    cpu_time = parser.parse_args().cpu_time
-    if cpu_time:
-        time.perf_counter = time.process_time  # which the plan's own times come from
+    time.perf_counter = time.process_time  # which the plan's own times come from
     torch.set_num_threads(1)
     # Neither side is charged for what it imports on first use.
     warm = nn.Sequential(nn.Conv2d(1, 1, 1), nn.BatchNorm2d(1), nn.Linear(2, 2)), (torch.zeros(2, 1, 2, 2),)
@@ -195,10 +239,10 @@ def main():
     over = []
     parts = [
         "# The search's time",
-        f"Written by `python experiments/search_time.py{' --cpu-time' * cpu_time}`, with torch {torch.__version__}. "
-        f"Each time is one run on one core, in {'process CPU' if cpu_time else 'wall-clock'} seconds. Step times are "
-        "simulated. [README.md](README.md#the-search) gives the settings.",
+        f"Written by `python experiments/search_time.py`, with torch {torch.__version__}. Times are a process's CPU "
+        "seconds on one core. Steps are simulated. [README.md](README.md#the-search) gives the settings.",
         f"## Beside `torch.export`\n\n{speeds(over)}",
+        f"## What it costs to simulate one of equal blocks\n\n{shortening(over)}",
         f"## The price on memory alone: Llama 8B on `h100:128x8`\n\n{prices(over)}",
         f"## Ten times the layers\n\n{growth(over)}",
         f"## What pruning costs\n\n{pruning(over)}",

@@ -52,7 +52,7 @@ def find_plan(
     model: nn.Module, args: Any = (), kwargs: Mapping[str, Any] | None = None, *, cluster: ClusterSpec, **options: Any
 ) -> Plan:
     """Plans one example call for `cluster`, with no GPU and no ranks. The model is left untouched."""
-    args, kwargs = example_call(model, args, kwargs)
+    start, (args, kwargs) = time.perf_counter(), example_call(model, args, kwargs)
     machines = load_cluster(cluster)
     chosen = parse_options(options, machines.ranks, ("cluster",))
     for_gpus, device = machines.device.kind == "cuda", device_of(model, args, kwargs)
@@ -66,7 +66,9 @@ def find_plan(
     collecting = contextlib.nullcontext() if chosen.measure else without_collection()  # only timing makes real tensors
     with dry_precision(device) if for_gpus else contextlib.nullcontext(list[str]()) as notes, collecting:
         plan = make_plan(model, args, kwargs, machines, chosen, device, dry=True)
-    plan = replace(plan, notes=[*notes, *plan.notes])
+    plan = replace(
+        plan, notes=[*notes, *plan.notes], search={**plan.search, "total_seconds": time.perf_counter() - start}
+    )
     if plan.fallback and plan.eager_share > share.MOST_EAGER:
         warnings.warn(share.message(plan.fallback), FallbackWarning, stacklevel=2)
     return plan

@@ -1,5 +1,6 @@
 """Per-layer data, model and hybrid parallelism for unmodified PyTorch models."""
 
+from layerwise import clock as _clock  # noqa: F401
 from layerwise.errors import FallbackWarning, LayerwiseError
 from layerwise.graph.check import check_rule
 from layerwise.graph.factors import Rule, Span, rule

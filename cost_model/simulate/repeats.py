@@ -54,8 +54,8 @@ class Repeats:
         firsts = {repeat.deputy: repeat.start for repeat in reversed(self.all) if start <= repeat.start < stop}
         owed = dict.fromkeys(firsts.values(), 0.0)
         for position, task in enumerate(self.tasks[start:stop] if firsts else (), start):
-            if isinstance(task, Collective) and task.size_bytes:
-                each = measure(task) * task.dtype.itemsize / task.size_bytes
+            if isinstance(task, Collective) and any(v.kind == "parameter" and hop.elements for v, hop in task.moves):
+                each = measure(task) / sum(hop.elements for _, hop in task.moves)
                 inside = self.at[position].deputy if position in self.at else None
                 for (value, hop), (deputy, first) in itertools.product(task.moves, firsts.items()):
                     if value.kind == "parameter":

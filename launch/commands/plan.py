@@ -1,13 +1,14 @@
 """`layerwise plan`: the dry run."""
 
 import json
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from layerwise import progress
+from layerwise import clock, progress
 from layerwise.cost_model.cluster.file import load_cluster
 from layerwise.errors import LayerwiseError
 from layerwise.files import keep_inputs
@@ -33,7 +34,9 @@ def plan(
     options["cluster"] = load_cluster(options["cluster"])
     model, call = source.build("meta"), source.example("meta")
     with source.autocast("cpu"):
-        found = replace(find_plan(model, *call, **options), source=source.to_dict())
+        found = find_plan(model, *call, **options)
+    seconds = time.perf_counter() - clock.STARTED  # with the imports and the building of the model
+    found = replace(found, source=source.to_dict(), search={**found.search, "total_seconds": seconds})
     if output:
         found.save(output)
     if as_json:

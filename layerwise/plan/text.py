@@ -261,7 +261,7 @@ def _search(plan: PlanData) -> str:
     seconds, gap = plan.search.get("seconds", 0), plan.search.get("gap", 0)
     total = format_seconds(plan.search.get("total_seconds", seconds))
     memory = f", and {own:.1%} in what to keep" if (own := plan.search.get("memory_gap", 0)) >= 0.0005 else ""
-    return f"Search: {format_seconds(seconds)} of {total} in all, with a gap of {gap:.1%} among its candidates{memory}."
+    return f"Planned in {total}, with a gap of {gap:.1%} among the search's candidates{memory}."
 
 
 def describe(plan: PlanData) -> str:

@@ -125,7 +125,9 @@ class Descent:
                 if not ledger.needed(other):
                     changes.update({} if ledger.states[other] in ("recompute", "nested") else {other: state})
                     stack += parents
-        return changes if len(changes) > along else {}
+        # Across blocks, backward would start by recomputing them all, and no two would compile alike.
+        chains = state == "recompute" and not self.nests and any(map(ledger.leaves_its_block, changes))
+        return changes if len(changes) > along and not chains else {}
 
     def _price(self, changes: dict[int, State], now: tuple[float, float]) -> float:
         if not changes:

@@ -125,9 +125,8 @@ class Ledger:
         self.plain_bytes = int(memory.max(initial=fixed_bytes))  # the peak before any choice
         self.memory, piles = memory[self.turn :].astype(np.float64), self.repeats.piles(spans)
         for item in items:
-            self._add(0, spans.get(item.slot, (0, 0))[1] + 1 - self.turn, -item.size_bytes)
-            if item.slot in piles:
-                self._add(0, piles[item.slot][1] - self.turn, -piles[item.slot][2])
+            piled = piles[item.slot][1] if item.slot in piles else 0
+            self._occupy(item, (0, spans.get(item.slot, (0, 0))[1] + 1 - self.turn, piled - self.turn), -1)
         # A repeat's other rounds come before it in forward, and after it in backward.
         steps = np.array([seconds[task] * (not isinstance(task, Collective)) for task in program.tasks])
         for start, stop, deputy in self.repeats.all:
@@ -170,14 +169,21 @@ class Ledger:
     def needed(self, index: int) -> bool:
         return bool(self.items[index].uses) or any(self.rebuilt[child] for child in self.children[index])
 
+    def leaves_its_block(self, index: int) -> bool:
+        block = self.items[index].block
+        return block is not None and any(self.items[child].block != block for child in self.children[index])
+
     def _lead(self, index: int, position: int) -> int:
         """Where a prefetch starts, to arrive at `position`."""
         start = self.clock[position] - self.items[index].size_bytes / self.host_rate
         return max(int(self.clock.searchsorted(start, "right")) - 1, 0)
 
-    def _add(self, start: int, stop: int, size_bytes: int) -> None:
+    def _occupy(self, item: Item, span: tuple[int, int, int], sign: int) -> None:
+        start, stop, piled = span
         if stop > start:
-            self.memory[start:stop] += size_bytes
+            self.memory[start:stop] += float(sign * item.size_bytes)
+        if piled > 0:
+            self.memory[:piled] += float(sign * (item.copies - 1) * item.size_bytes)
 
     def _update(self, indices: list[int]) -> None:
         heap = sorted(-index for index in indices)
@@ -205,12 +211,8 @@ class Ledger:
             if state in ("recompute", "nested") and item.fleeting:
                 first, last = 0, 0
             if (span := (first, last, piled)) != self.spans[index]:
-                for (start, stop, until), size_bytes in (
-                    (self.spans[index], -item.size_bytes),
-                    (span, item.size_bytes),
-                ):
-                    self._add(start, stop, size_bytes)
-                    self._add(0, until, (item.copies - 1) * size_bytes)
+                self._occupy(item, self.spans[index], -1)
+                self._occupy(item, span, 1)
                 self.spans[index] = span
             if rebuilt != self.rebuilt[index]:
                 self.busy_seconds += (len(rebuilt) - len(self.rebuilt[index])) * item.seconds * item.copies

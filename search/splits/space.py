@@ -156,10 +156,14 @@ class Space:
         return Choices(self.mesh, self.replicas, splits, storage)
 
     def operand_side(self, layer: Layer, index: int) -> Side:
-        return self._layer_side(layer, layer.operands[index], operand_spans(layer, index))
+        if (key := (layer.signature, self.domains[self.variable[layer]], "operand", index)) not in self._sides:
+            self._sides[key] = self._layer_side(layer, layer.operands[index], operand_spans(layer, index))
+        return self._sides[key]
 
     def result_side(self, layer: Layer, index: int) -> Side:
-        return self._layer_side(layer, layer.results[index], result_spans(layer, index))
+        if (key := (layer.signature, self.domains[self.variable[layer]], "result", index)) not in self._sides:
+            self._sides[key] = self._layer_side(layer, layer.results[index], result_spans(layer, index))
+        return self._sides[key]
 
     def _layer_side(self, layer: Layer, value: Value, spans: Spans) -> Side:
         domain, shape = self.domains[self.variable[layer]], (1 if value.shared else self.replicas, *value.shape)

@@ -115,3 +115,12 @@ def test_a_relu_is_recomputed_together_with_its_product(cluster, fuse):
     model, options = mlp([512] * 8 + [8], 2**17), {"cluster": cluster, "fuse": fuse, "fragments": 1, "host_memory": 0}
     budget = int(0.9 * find_plan(*model, **options, streams=1).peak_bytes)
     assert find_plan(*model, **options, memory=budget).peak_bytes <= budget
+
+
+def test_a_budget_recomputes_within_blocks():
+    setting = setting_for(*deep(), "h100:1", memory="9GiB", host_memory=0, fuse=True)
+    fitted, [run] = choose(setting).best.fitted, setting.graph.runs
+    handed_on = {block[-1].name for block in run.blocks(setting.graph.layers)}
+    assert fitted.tight
+    assert fitted.fates
+    assert handed_on.isdisjoint(fitted.fates)

@@ -48,6 +48,7 @@ class Observer:
             torch.cuda.memory.memory_stats_as_nested_dict.__code__: self._memory,
             torch.cuda.mem_get_info.__code__: self._memory,
         }
+        self._witness_names = {code.co_name for code in self._witnesses}
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
@@ -90,7 +91,8 @@ class Observer:
 
     def _enter(self, frame: FrameType) -> None:
         code = frame.f_code
-        if code in self._witnesses and (self._housekeeping is None or code.co_filename == logging.__file__):
+        is_witness = code.co_name in self._witness_names and code in self._witnesses  # code is slow to hash
+        if is_witness and (self._housekeeping is None or code.co_filename == logging.__file__):
             self._witnesses[code](frame.f_locals)
             self._housekeeping = self._housekeeping or frame
         elif self._housekeeping is None:
