@@ -5,17 +5,23 @@ import warnings
 from unittest import mock
 
 from thinning import soak
+from torch import Tensor
 
 from layerwise import _torch
+from layerwise.graph.symbolic.sizes import at, settled
 from layerwise.runtime.execute import fusion
 
 COMPILERS = ["traced", soak("inductor")]
 
 
-def as_traced(module, examples, settings):
-    def run(tensors):
-        assert [(t.shape, t.stride(), t.dtype) for t in tensors] == [(t.shape, t.stride(), t.dtype) for t in examples]
-        return module.forward(*tensors)
+def as_traced(module, examples, settings, mode):
+    symbols = [int(settled(symbol).formula[2:-1]) for symbol in examples if not isinstance(symbol, Tensor)]
+    forms = [settled((tuple(t.shape), t.stride(), t.dtype)) for t in examples[len(symbols) :]]
+
+    def run(arguments):
+        wanted = at(forms, dict(zip(symbols, arguments, strict=False)))
+        assert [(t.shape, t.stride(), t.dtype) for t in arguments[len(symbols) :]] == wanted
+        return module.forward(*arguments)
 
     return run
 

@@ -39,21 +39,19 @@ def kernels_in_background() -> Iterator[None]:
             waits.pop()()
 
 
-def compile_graph(module: torch.fx.GraphModule, examples: list[torch.Tensor], settings: dict[str, Any]) -> Any:
-    """Inductor on a graph of operators with fixed shapes. It needs no memory for the examples.
+def compile_graph(
+    module: torch.fx.GraphModule, examples: list[Any], settings: dict[str, Any], mode: FakeTensorMode
+) -> Any:
+    """Inductor on a graph of operators. The examples are fake tensors and symbols of `mode`, which gets the guards.
 
-    The result takes its tensors in a list, which it empties so that each is freed after its last use.
+    The result takes its arguments in a list, which it empties so that each is freed after its last use.
     """
     from torch._dynamo.utils import GmWrapper
-    from torch._inductor.compile_fx import compile_fx  # slow to import
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+    from torch._inductor.compile_fx import compile_fx
 
-    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
-    with mode:
-        fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in examples]
     with torch._guards.tracing(torch._guards.TracingContext(mode)), small_reads_ignored():
         wrapped: Any = GmWrapper(module, list)  # compile_fx takes one, though its annotation does not say so
-        return compile_fx(wrapped, fakes, config_patches=settings, ignore_shape_env=True)
+        return compile_fx(wrapped, examples, config_patches=settings, ignore_shape_env=True)
 
 
 def small_reads_ignored() -> contextlib.AbstractContextManager[None]:

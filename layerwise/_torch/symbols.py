@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +35,14 @@ class SymbolTable:
     def dispatching(self) -> contextlib.AbstractContextManager[Any]:
         """Without it, operators such as `pad` silently fix a symbol's value."""
         return enable_python_dispatcher() if self.symbols else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        with self.mode, self.dispatching():
+            yield
+
+    def unguarded(self) -> contextlib.AbstractContextManager[Any]:
+        return self.env.suppress_guards()
 
     def guards(self) -> list[str]:
         """All that has been taken for granted of the symbols so far."""

@@ -4,7 +4,7 @@ A cut stores what crosses it, and reads that again. So it moves from a block's e
 """
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,15 +60,15 @@ def block_edges(graph: Graph, tasks: Sequence[Task]) -> dict[int, Hashable]:
     return edges
 
 
-def block_cuts(program: Program, tasks: Sequence[Task]) -> set[Task]:
-    """The tasks, among those of one phase, before which a region ends."""
+def block_cuts(program: Program, tasks: Sequence[Task], apart: Container[Task] = ()) -> set[Task]:
+    """The tasks, among those of one phase, before which a region ends. Those that run `apart` are boundaries too."""
     if not (edges := block_edges(program.source, tasks)):
         return set()
     blocks: dict[Hashable, list[Layer]] = {}
     for layer, number in block_numbers(program.source).items():
         blocks.setdefault(number, []).append(layer)
     ends, traffic, cuts = [0, *edges, len(tasks)], added_traffic(program, tasks), set()
-    stops = np.cumsum([0, *(isinstance(task, BOUNDARIES) for task in tasks)])
+    stops = np.cumsum([0, *(isinstance(task, BOUNDARIES) or task in apart for task in tasks)])
     for before, edge, after in zip(ends, ends[1:], ends[2:], strict=False):
         # Boundaries repeat with the blocks, so there is no need of a cut between two, or beside one.
         if (

@@ -41,7 +41,7 @@ def entries_of(item: Any) -> Entries:
     if dataclasses.is_dataclass(item) and not isinstance(item, type):
         fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
         return list(getattr(item, "__dict__", fields).items())
-    return list(vars(item).items()) if trees.is_simple(type(item)) else []
+    return list(vars(item).items()) if trees.is_simple(type(item)) and not isinstance(item, trees.PLAIN) else []
 
 
 def snapshot(item: Any) -> Contents:

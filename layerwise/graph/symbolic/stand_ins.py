@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from layerwise import _torch
-from layerwise.graph.factors import Operand
+from layerwise.graph.factors import TRAITS, Operand
 from layerwise.graph.ir import Graph, Layer, Value
 from layerwise.graph.symbolic.calls import Varying, with_numbers
 from layerwise.graph.symbolic.numbers import NumberInputs
@@ -27,6 +27,9 @@ class NoStandIns:
         return skeleton
 
     def in_place(self, packages: tuple[str, ...]) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def around(self, op: object) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def settle(self, graph: Graph) -> Graph:
@@ -63,6 +66,10 @@ class StandIns:
             stack.enter_context(_torch.patched(builtins, "len", length))
             stack.enter_context(self.table.dispatching())
             yield
+
+    def around(self, op: object) -> contextlib.AbstractContextManager[None]:
+        """Attention's kernel is chosen when it runs, so what the choice asks of the sizes now does not matter."""
+        return self.table.unguarded() if "attention" in TRAITS.get(op, ()) else contextlib.nullcontext()
 
     def settle(self, graph: Graph) -> Graph:
         guards = self.table.guards()

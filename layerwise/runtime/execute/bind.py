@@ -12,6 +12,7 @@ from torch import Tensor
 from layerwise import _torch
 from layerwise.graph.ir import empty
 from layerwise.graph.local import Function
+from layerwise.graph.symbolic.sizes import Sizes, formulas_in
 from layerwise.program import tasks
 from layerwise.program.reuse import overwriters
 from layerwise.program.tasks import Program, Task
@@ -32,6 +33,8 @@ class Call:
     sync: bool = True  # False under `no_sync`
     storing: Literal["over", "add", "trial"] = "over"  # a trial run leaves the model's gradients alone
     slab: Tensor | None = None
+    sizes: Sizes = ()  # of a symbolic program
+    familiar: bool = False  # those have come before, and are worth a library's search for the best kernel
     values: dict[Hashable, Any] = field(default_factory=dict)
 
 
@@ -76,16 +79,20 @@ class Binder:
             return Step(functools.partial(update, task.counters), task.reads, task.writes, True)
         if isinstance(task, tasks.Fence):
             return Step(lambda call, copies: call.lanes.fence(copies), task.reads, task.writes, True)
+        varies = self.program.graph.symbols.used and isinstance(task, tasks.Forward | tasks.Replay)
         function = self._local(task)
+        if varies and isinstance(task, tasks.Compute) and formulas_in(task.placed.layer.arguments):
+            return Step(lambda call, values: self._local(task, call.sizes)(values), task.reads, task.writes)
         return Step(lambda _, values: function(values), task.reads, task.writes)
 
-    def _local(self, task: Task) -> Callable[[list[Any]], Sequence[Any]]:
+    def _local(self, task: Task, sizes: Sizes = ()) -> Callable[[list[Any]], Sequence[Any]]:
         if isinstance(task, tasks.Backward):
             return functools.partial(layer_autograd.backward, task.seeds)
         if isinstance(task, tasks.Compute):
             needs = task.placed.layer.autograd
             replay = isinstance(task, tasks.Replay)
-            function = task.placed.function(self.rank, self.device, self.program.graph.compact, replay)
+            placed = task.placed.at(sizes) if sizes else task.placed
+            function = placed.function(self.rank, self.device, self.program.graph.compact, replay)
             if task in self._overwriters and (in_place := task.placed.layer.rule.in_place):
                 function = functools.partial(overwrite, function, in_place)
             return (

@@ -4,7 +4,8 @@ A gradient that nothing has given is `None`, and costs nothing until a collectiv
 """
 
 import copy
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ from layerwise.graph import operators
 from layerwise.graph.factors import Operand
 from layerwise.graph.ir import Graph, Value
 from layerwise.graph.kernels import strides
+from layerwise.graph.symbolic.sizes import Sizes, checker
 from layerwise.program.tasks import FORWARD, Program
+from layerwise.runtime.execute.attention import without_stalls
 from layerwise.runtime.execute.bind import Binder, Call, Step, plain_modes
 from layerwise.runtime.execute.gradients import Destinations
 from layerwise.runtime.execute.pinned import host_slab
@@ -27,6 +30,9 @@ class Executor:
         self.binder = Binder(program, links)
         self.constants = {v: t for v, t in fold_constants(program.graph, self.device).items() if v in program.given}
         self.fused = False
+        self.serves: Callable[[Sizes], bool] = checker(())  # its compiled code may not suit every size
+        self.warm_ups: Sequence[Callable[[Call], None]] = ()  # before a familiar size is captured
+        self._may_stall = bool(program.graph.symbols.used) and self.device.type == "cuda"
         self._gives = [list(dict.fromkeys(phase.gives.values())) for phase in program.phases]
         self._returned = [[(k, s) for k, s in phase.gives.items() if not s.base.resident] for phase in program.phases]
         self.seeds = frozenset(program.output_gradients)  # the outputs whose gradients its backward takes
@@ -40,8 +46,10 @@ class Executor:
             self.kept.insert(0, mark_frees(own, [*self.kept[0], *phase.gives.values()]) - set(phase.takes.values()))
         del self.kept[0]
 
-    def new_call(self, destinations: Destinations, sync: bool = True, lanes: Lanes | None = None) -> Call:
-        call = Call(lanes or Lanes(self.device), destinations, sync)
+    def new_call(
+        self, destinations: Destinations, sync: bool = True, lanes: Lanes | None = None, sizes: Sizes = ()
+    ) -> Call:
+        call = Call(lanes or Lanes(self.device), destinations, sync, sizes=sizes)
         if self.binder.slab_bytes:
             call.slab = host_slab(self.binder.slab_bytes, self.device)
         return call
@@ -53,7 +61,7 @@ class Executor:
         """
         phase, taken = self.program.phases[index], {**taken, **self.constants} if index == FORWARD else taken
         call.values.update({slot: taken.get(key) for key, slot in phase.takes.items()})
-        with plain_modes(self.device):
+        with plain_modes(self.device), without_stalls(call.familiar) if self._may_stall else nullcontext():
             run(self.steps[index], call)
             given = {slot: ready(call.values[slot]) for slot in self._gives[index]}
         call.values = {key: value for key, value in call.values.items() if key in self.kept[index]}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from layerwise import _torch, progress
 from layerwise.graph.ir import Value
+from layerwise.graph.symbolic.sizes import Sizes, checker, evaluator, symbols_in, text_of
 from layerwise.runtime.execute.bind import Call, Step, plain_modes
 from layerwise.runtime.execute.executor import Executor
 from layerwise.runtime.execute.regions import Region, trace
@@ -25,14 +26,17 @@ SLOW_OPERATIONS = 300  # so many take long enough to compile that a log is told
 class Compiled:
     """A region's code. Its first run tunes its kernels, for which it takes no memory beyond `memory_bytes`."""
 
-    def __init__(self, region: Region, device: torch.device) -> None:
-        module = region.module()
+    def __init__(self, region: Region, device: torch.device, sizes: Sizes) -> None:
+        module, self.symbols, self.guards = region.module(), region.symbols(), list[str]()
         self.function: Callable[[list[Any]], Sequence[Tensor]] = lambda tensors: module.forward(*tensors)
         self.memory_bytes, self.is_tuned = math.inf, device.type != "cuda" or not region.computes
         if region.computes:
-            with _torch.fake_mode():
-                examples = [tensor.form.new() for tensor in region.inputs.values()]
-            self.function = _torch.compile_graph(module, examples, INDUCTOR)
+            table = _torch.SymbolTable(sizes if self.symbols else ())
+            with table.tracing():
+                tensors = [tensor.form.new(table.symbols) for tensor in region.inputs.values()]
+            examples = [*map(table.symbols.__getitem__, self.symbols), *tensors]
+            self.function = _torch.compile_graph(module, examples, INDUCTOR, table.mode)
+            self.guards = [guard for guard in table.guards() if symbols_in(guard) <= {*self.symbols}]
 
     def __call__(self, tensors: list[Any]) -> Sequence[Tensor]:
         if self.is_tuned:
@@ -46,27 +50,30 @@ class Compiled:
 IN_USE: WeakValueDictionary[Hashable, Compiled] = WeakValueDictionary()  # so that programs share equal regions too
 
 
-def fuse(executor: Executor, given: Mapping[Value, Tensor], memory_bytes: float = math.inf) -> None:
-    """Replaces the executor's steps by compiled regions, for tensors with the strides of `given`."""
-    phases = [[item for item in items if isinstance(item, Step) or item.outputs] for items in trace(executor, given)]
+def fuse(executor: Executor, given: Mapping[Value, Tensor], memory_bytes: float = math.inf, sizes: Sizes = ()) -> None:
+    """Replaces the executor's steps by compiled regions, for tensors with the strides of `given`, and tuned to `sizes`."""
+    traced = trace(executor, given, sizes)
+    phases = [[item for item in items if isinstance(item, Step) or item.outputs] for items in traced.phases]
     with plain_modes(executor.device):
-        compiled = compile_regions([item for items in phases for item in items if isinstance(item, Region)], executor)
+        regions = [item for items in phases for item in items if isinstance(item, Region)]
+        compiled = compile_regions(regions, executor, sizes)
     for function in compiled.values():
         function.memory_bytes = memory_bytes
     executor.use([[x if isinstance(x, Step) else region_step(x, compiled[x]) for x in items] for items in phases])
-    executor.fused = True
+    guards = [*traced.guards, *(guard for function in compiled.values() for guard in function.guards)]
+    executor.fused, executor.serves, executor.warm_ups = True, checker(dict.fromkeys(guards)), traced.warm_ups
 
 
-def compile_regions(regions: list[Region], executor: Executor) -> dict[Region, Compiled]:
+def compile_regions(regions: list[Region], executor: Executor, sizes: Sizes) -> dict[Region, Compiled]:
     """The largest first, since the workers compile its kernels while the others are lowered."""
     keys: dict[Region, Hashable] = {region: (region.identity(), _torch.kernel_settings()) for region in regions}
-    found = {key: function for key in keys.values() if (function := IN_USE.get(key))}
+    found = {key: own for key in keys.values() if (own := IN_USE.get(key)) and checker(own.guards)(sizes)}
     missing = {key: region for region, key in keys.items() if key not in found}
     order = sorted(missing.values(), key=lambda region: -len(region.operations))
     slow = sum(len(region.operations) for region in order) > SLOW_OPERATIONS
     with _torch.kernels_in_background():
         for region in progress.track(order, "Compiling regions", slow) if executor.binder.rank == 0 else order:
-            found[keys[region]] = Compiled(region, executor.device)
+            found[keys[region]] = Compiled(region, executor.device, sizes)
     IN_USE.update(found)
     return {region: found[key] for region, key in keys.items()}
 
@@ -74,10 +81,10 @@ def compile_regions(regions: list[Region], executor: Executor) -> dict[Region, C
 def region_step(region: Region, function: Compiled) -> Step:
     places = {number: place for place, number in enumerate(region.returned)}
     positions = [places[number] for number in region.outputs.values()]
-    strides = [tensor.form.strides for tensor in region.inputs.values()]
+    strides = evaluator(text_of([tensor.form.strides for tensor in region.inputs.values()]))
 
-    def run(_: Call, tensors: list[Tensor]) -> Sequence[Tensor]:
-        tensors[:] = map(with_strides, tensors, strides)
+    def run(call: Call, tensors: list[Any]) -> Sequence[Tensor]:
+        tensors[:] = [*map(call.sizes.__getitem__, function.symbols), *map(with_strides, tensors, strides(call.sizes))]
         results = function(tensors)
         return [results[position] for position in positions]
 

@@ -2,8 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +12,10 @@ from torch import Tensor, fx
 from layerwise import _torch
 from layerwise.graph.ir import Value, empty
 from layerwise.graph.operators import substitute, substituted
+from layerwise.graph.symbolic.sizes import Formula, Sizes, evaluate, formulas_in, mapped, symbols_in
 from layerwise.program.cuts import block_cuts
-from layerwise.program.tasks import Task
+from layerwise.program.tasks import Forward, Task
+from layerwise.runtime.execute import attention
 from layerwise.runtime.execute.bind import Call, Step, plain_modes
 from layerwise.runtime.execute.executor import Executor
 from layerwise.runtime.execute.traces import Form, Hole, Note, Trace, kind_of
@@ -83,12 +85,21 @@ class Region:
         lines = tuple((note.op, note.text, *map(self.numbers.get, operands)) for note, operands, _ in self.operations)
         return inputs, lines, tuple(self.returned)
 
+    def symbols(self) -> list[int]:
+        texts = [tensor.form.text for tensor in self.inputs.values()] + [note.text for note, *_ in self.operations]
+        return sorted(symbols_in(" ".join(texts)))
+
     def module(self) -> fx.GraphModule:
+        """It takes the values of its symbols, then its tensors."""
         graph = fx.Graph()
+        symbols = {index: graph.placeholder(f"size_{index}") for index in self.symbols()}
+        sizes = [symbols.get(index) for index in range(max(symbols, default=-1) + 1)]
+        formula = functools.cache(lambda text: graph.call_function(evaluate, (text, *sizes)))
         nodes = {tensor: graph.placeholder(f"input_{index}") for index, tensor in enumerate(self.inputs.values())}
         for note, operands, results in self.operations:
             fill = functools.partial(next, map(nodes.__getitem__, operands))
             args, kwargs = substituted(note.args, Hole, fill), substitute(note.kwargs, Hole, fill)
+            args, kwargs = mapped((args, kwargs), Formula, lambda number: formula(number.formula))
             node = graph.call_function(note.op, tuple(args), kwargs)
             for tensor, place in zip(results, note.places, strict=True):
                 nodes[tensor] = node if place is None else graph.call_function(operator.getitem, (node, place))
@@ -100,33 +111,36 @@ class Region:
 class RegionMaker:
     """Goes through an executor's steps in running order, under a fake mode."""
 
-    def __init__(self, executor: Executor) -> None:
-        self.program, self.call = executor.program, Call(Lanes(executor.device))
+    def __init__(self, executor: Executor, sizes: Sizes) -> None:
+        self.program, self.device, self.sizes = executor.program, executor.device, sizes
+        self.call, self.apart = Call(Lanes(self.device), sizes=sizes), attention.runs_apart(self.program)
+        self.warm_ups: dict[Hashable, Callable[[Call], None]] = {}
         self.region = Region()
         self.values: dict[Hashable, Any] = {}
         self.exposed: set[Hashable] = set()
         self.absent: list[Hashable] = []  # the gradients that nothing gives, of those that this phase must expose
         self.traces: dict[Hashable, Trace] = {}
 
-    def outside(self, key: Hashable, tensor: Tensor | None) -> None:
-        self.values[key] = None if tensor is None else Traced(Form(tensor), key)
+    def outside(self, key: Hashable, form: Form | None) -> None:
+        self.values[key] = None if form is None else Traced(form, key)
         self.exposed.add(key)
 
     def phase(self, tasks: Sequence[Task], steps: Sequence[Step], results: Iterable[Hashable]) -> list[Step | Region]:
         items: list[Step | Region] = []
         self.absent = []
-        cuts = block_cuts(self.program, tasks)
-        wanted = dict.fromkeys([*results, *(key for step in steps if step.boundary for key in step.reads)])
+        cuts = block_cuts(self.program, tasks, self.apart)
+        boundaries = {task for task, step in zip(tasks, steps, strict=True) if step.boundary or task in self.apart}
+        wanted = dict.fromkeys([*results, *(key for task in tasks if task in boundaries for key in task.reads)])
         self._expose(key for key in wanted if key in self.values)
         for task, step in zip(tasks, steps, strict=True):
-            if step.boundary or task in cuts:
+            if task in boundaries or task in cuts:
                 items.append(self.region)
                 self.region = Region()
-            if step.boundary:
+            if task in boundaries:
                 items.append(step)
-                fakes = [tensor and tensor.form.new() for tensor in map(self.values.__getitem__, step.reads)]
-                for key, tensor in zip(step.writes, step.imitate(fakes), strict=True):
-                    self.outside(key, tensor)
+                forms = self._attend(task, step) if task in self.apart else self._imitate(step)
+                for key, form in zip(step.writes, forms, strict=False):
+                    self.outside(key, form)
             else:
                 self._follow(task, step)
                 self._expose(key for key in step.writes if key in wanted)
@@ -134,6 +148,21 @@ class RegionMaker:
         self.region = Region()
         nothing = [None] * len(self.absent)
         return [Step(lambda *_: nothing, [], self.absent), *items]
+
+    def _imitate(self, step: Step) -> list[Form]:
+        fakes = [tensor and tensor.form.new(self.sizes) for tensor in map(self.values.__getitem__, step.reads)]
+        return list(map(Form.of, step.imitate(fakes)))
+
+    def _attend(self, task: Task, step: Step) -> list[Form | None]:
+        """Whatever strides its kernel gives, the next region gets these. No region reads its context."""
+        values, given = attention.values_made(task), [self.values[key] for key in step.reads]
+        if given[-1] is None:  # its result has no gradient
+            return [None] * len(values)
+        if isinstance(task, Forward) and not task.placed.layer.random:
+            forms = [tensor.form for tensor in given]
+            key = kind_of(task), *(form.text for form in forms)
+            self.warm_ups[key] = functools.partial(attention.warm_up, step, forms)
+        return [*(Form.dense(value, self.device, self.sizes) for value in values), None]
 
     def _expose(self, keys: Iterable[Hashable]) -> None:
         for key in keys:
@@ -149,7 +178,7 @@ class RegionMaker:
         arguments = [item.form if isinstance(item, Traced) else item and item.trace for item in given]
         kind = kind_of(task), *(item.text if isinstance(item, Form) else item for item in arguments)
         if kind not in self.traces:
-            self.traces[kind] = Trace(functools.partial(step.function, self.call), arguments).take()
+            self.traces[kind] = Trace(functools.partial(step.function, self.call), arguments, self.sizes).take()
         trace = self.traces[kind]
         tensors = [tensor for item in given if isinstance(item, TracedContext) for tensor in item.tensors]
         tensors += [item for item in given if isinstance(item, Traced)]
@@ -169,14 +198,24 @@ def output_like(executor: Executor, index: int) -> Tensor:
     return empty(value.shape, value.order, value.dtype, executor.device)
 
 
-def trace(executor: Executor, given: Mapping[Value, Tensor]) -> list[list[Step | Region]]:
+class TracedProgram(NamedTuple):
+    phases: list[list[Step | Region]]
+    guards: list[str]  # on the sizes
+    warm_ups: list[Callable[[Call], None]]
+
+
+def trace(executor: Executor, given: Mapping[Value, Tensor], sizes: Sizes = ()) -> TracedProgram:
     """The executor's phases, with a region in place of each run of local steps."""
-    program, maker, found = executor.program, RegionMaker(executor), []
-    with plain_modes(executor.device), _torch.fake_mode():
+    program, device = executor.program, executor.device
+    table = _torch.SymbolTable(sizes) if program.graph.symbols.used else None
+    maker, phases = RegionMaker(executor, table.symbols if table else ()), []
+    with plain_modes(device), table.tracing() if table else _torch.fake_mode():
         for value, real in {**given, **executor.constants}.items():
-            maker.outside(program.given[value], Form(real).new())
+            form = Form.dense(value, device, maker.sizes) if formulas_in(value.shape) else Form.of(real)
+            maker.outside(program.given[value], replace(form, offset=0, conjugate=False))
         for index, slot in program.output_gradients.items():
-            maker.outside(slot, output_like(executor, index) if index in executor.seeds else None)
+            form = Form.dense(program.graph.outputs[index], device, maker.sizes)
+            maker.outside(slot, form if index in executor.seeds else None)
         for phase, steps in zip(program.phases, executor.steps, strict=True):
-            found.append(maker.phase(phase.tasks, steps, phase.gives.values()))
-    return found
+            phases.append(maker.phase(phase.tasks, steps, phase.gives.values()))
+    return TracedProgram(phases, table.guards() if table else [], list(maker.warm_ups.values()))

@@ -3,6 +3,7 @@
 A layer's backward continues its forward's trace, so a tensor that autograd saved has one number in both.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,7 +13,9 @@ from torch import Tensor
 
 from layerwise import _torch
 from layerwise.graph.capture.rewrites import out_of_place
+from layerwise.graph.ir import Value, dense_strides
 from layerwise.graph.operators import substitute, substituted, tensors_in
+from layerwise.graph.symbolic.sizes import Sizes, at, settled
 from layerwise.program import tasks
 from layerwise.runtime.execute.layer_autograd import Context
 
@@ -21,25 +24,43 @@ IDENTITIES = (aten.detach.default, aten.alias.default)
 RESHAPES = (aten.view.default, _torch.UNSAFE_VIEW)
 
 
+@dataclass(frozen=True, eq=False)
 class Form:
-    """All of a tensor but its values."""
+    """All of a tensor but its values. Its numbers may have formulas."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.shape, self.strides, self.offset = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
-        self.dtype, self.device, self.conjugate = tensor.dtype, tensor.device, tensor.is_conj()
-        self.text = repr(vars(self))
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    offset: int = 0
+    conjugate: bool = False
 
-    def new(self) -> Tensor:
+    @staticmethod
+    def of(tensor: Tensor) -> "Form":
+        shape, strides, offset = settled((tuple(tensor.shape), tensor.stride(), tensor.storage_offset()))
+        return Form(shape, strides, tensor.dtype, tensor.device, offset, tensor.is_conj())
+
+    @staticmethod
+    def dense(value: Value, device: torch.device, sizes: Sizes) -> "Form":
+        shape = at(value.shape, sizes)
+        return Form(settled(shape), settled(tuple(dense_strides(shape, value.order))), value.dtype, device)
+
+    @functools.cached_property
+    def text(self) -> str:
+        return repr(self)
+
+    def new(self, sizes: Sizes) -> Tensor:
         """At the start of a storage."""
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        return torch.empty_strided(*at((self.shape, self.strides), sizes), dtype=self.dtype, device=self.device)
 
-    def exact(self) -> Tensor:
-        if str(self.offset) == "0":
-            tensor = self.new()
+    def exact(self, sizes: Sizes) -> Tensor:
+        if repr(self.offset) == "0":
+            tensor = self.new(sizes)
         else:
-            span = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-            flat = torch.empty(self.offset + torch.sym_max(span, 0) + 1, dtype=self.dtype, device=self.device)
-            tensor = flat.as_strided(self.shape, self.strides, self.offset).detach()
+            shape, strides, offset = at((self.shape, self.strides, self.offset), sizes)
+            span = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+            flat = torch.empty(offset + torch.sym_max(span, 0) + 1, dtype=self.dtype, device=self.device)
+            tensor = flat.as_strided(shape, strides, offset).detach()
         return tensor.conj() if self.conjugate else tensor
 
 
@@ -98,13 +119,13 @@ class NoteTaker(_torch.TorchDispatchMode):
             operands.append(self.numbers[id(tensor)])
             return Hole()
 
-        args, kwargs = substituted(args, Tensor, hole), substitute(kwargs, Tensor, hole)
+        args, kwargs = settled((substituted(args, Tensor, hole), substitute(kwargs, Tensor, hole)))
         # Real kernels may give other strides than fake ones, which `view` would refuse.
         op = aten.reshape.default if op in RESHAPES else op
         op = (torch.Tag.inplace_view in op.tags and out_of_place(op)) or op
         items = enumerate(result) if isinstance(result, list | tuple) else [(None, result)]
         made = {place: self.number(item) for place, item in items if isinstance(item, Tensor)}
-        forms = list(map(Form, made.values()))
+        forms = list(map(Form.of, made.values()))
         self.notes.append(Note(op, args, kwargs, repr((args, kwargs)), operands, list(made), forms, op.is_view))
 
 
@@ -114,6 +135,7 @@ class Trace:
 
     function: Callable[[list[Any]], Sequence[Any]]
     arguments: Sequence["Form | Trace | None"]  # a trace for the context that it left
+    sizes: Sizes
     notes: list[Note] = field(default_factory=list)
     results: list[Any] = field(default_factory=list)  # a number for each tensor
     unused: tuple[NoteTaker, Context] | None = None
@@ -121,7 +143,7 @@ class Trace:
     def take(self) -> "Trace":
         earlier = next((item for item in self.arguments if isinstance(item, Trace)), None)
         taker, context = earlier.continued() if earlier else (NoteTaker(), None)
-        values = [taker.number(a.exact()) if isinstance(a, Form) else a and context for a in self.arguments]
+        values = [taker.number(a.exact(self.sizes)) if isinstance(a, Form) else a and context for a in self.arguments]
         self.notes = taker.notes = []
         with taker:
             results = self.function(values)
