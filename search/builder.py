@@ -65,9 +65,9 @@ class ProgramBuilder:
         return fitted if fitter.fits(fitted) else None
 
     @without_collection()
-    def __call__(self, graph: Graph, target_bytes: float | None = None) -> Program:
+    def __call__(self, graph: Graph, target_bytes: float | None = None, at_home: bool = False) -> Program:
         """`target_bytes` is a lower peak to aim for, once a program has turned out larger than predicted."""
-        plan, plain = self.plan, build(graph, self.choices)
+        plan, plain = self.plan, self._plain(graph, at_home)
         self.simulator = self._new_simulator()  # it keeps estimates by shape, and by a number within one graph
         fitter = Fitter(self.simulator, replace(self.budget, peak_bytes=target_bytes or self.budget.peak_bytes))
         fitted = self._as_planned(graph, plain, fitter)
@@ -75,7 +75,14 @@ class ProgramBuilder:
         planned_bytes = 0 if target_bytes else min(plan.peak_bytes * 1.02, plan.memory_bytes)
         if fitted is None or fitted.forecast.peak_bytes > max(fitter.budget.peak_bytes, planned_bytes):
             fitted = self._fitted(plain, fitter)
-        return self._finished(fitted)
+        forecast = fitted.forecast
+        room_bytes = fitter.budget.peak_bytes - forecast.fixed_bytes
+        return self._finished(fitted, room_bytes / max(forecast.peak_bytes - forecast.fixed_bytes, 1))
+
+    def _plain(self, graph: Graph, at_home: bool) -> Program:
+        """`at_home` it cuts no activation, and has only the plan's storage."""
+        cuts = at_home and not (self.choices.stays_home and self.choices.fragments == 1)
+        return build(graph, replace(self.choices, splits={}, fragments=1, interiors=False) if cuts else self.choices)
 
     def _fitted(self, plain: Program, fitter: Fitter) -> Fitted:
         if not fitter.fits(fitted := fitter.fit(plain)):
@@ -85,9 +92,12 @@ class ProgramBuilder:
             )
         return fitted
 
-    def _finished(self, fitted: Fitted) -> Program:
+    def _finished(self, fitted: Fitted, most_growth: float) -> Program:
+        most_growth = 1 if fitted.forecast.host_bytes else max(most_growth, 1)  # the host's places are fixed
         outside_bytes = fitted.forecast.fixed_bytes - LIBRARY_BYTES[self.cluster.device.kind]
-        return replace(fitted.program, peak_bytes=fitted.forecast.peak_bytes, fixed_bytes=outside_bytes)
+        return replace(
+            fitted.program, peak_bytes=fitted.forecast.peak_bytes, fixed_bytes=outside_bytes, most_growth=most_growth
+        )
 
 
 def for_optimizer(plan: Plan, model: nn.Module, optimizer: str) -> Plan:

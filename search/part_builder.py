@@ -7,7 +7,7 @@ from layerwise.garbage import without_collection
 from layerwise.graph.ir import Graph
 from layerwise.mesh import Mesh
 from layerwise.plan import Plan
-from layerwise.program.build import build
+from layerwise.plan.data import PlannedLayer
 from layerwise.program.tasks import Program
 from layerwise.search.builder import ProgramBuilder
 from layerwise.search.memory.budget import Fitted, Fitter
@@ -22,8 +22,8 @@ class PartBuilder(ProgramBuilder):
             self.choices = replace(self.choices, mesh=Mesh(()), replicas=1, splits={}, storage={})
 
     @without_collection()
-    def __call__(self, graph: Graph, target_bytes: float | None = None) -> Program:
-        plan, plain = self.plan, build(graph, self.choices)
+    def __call__(self, graph: Graph, target_bytes: float | None = None, at_home: bool = False) -> Program:
+        plan, plain = self.plan, self._plain(graph, at_home)
         self.simulator = self._new_simulator()
         fitter = Fitter(self.simulator, self.budget)
         fitted = fitter.unconstrained(plain)
@@ -32,19 +32,27 @@ class PartBuilder(ProgramBuilder):
         if plain.backward and (limit_bytes := target_bytes or self._limit_bytes(graph, fitted)):
             fitter = Fitter(self.simulator, replace(self.budget, peak_bytes=limit_bytes))
             fitted = fitted if fitter.fits(fitted) else self._fitted(plain, fitter)
-        return self._finished(fitted)
+        fixed_bytes = plan.forecast.get("fixed_bytes", 0)
+        most_growth = (self.budget.peak_bytes - fixed_bytes) / max(plan.peak_bytes - fixed_bytes, 1)
+        return self._finished(fitted, most_growth / (self._growth(graph)[0] or 1))
+
+    def _growth(self, graph: Graph) -> tuple[float, list[PlannedLayer]]:
+        """By how much its results are larger than planned, and the plan's rows for them."""
+        known = [
+            (layer, self.rows[layer.name]) for layer in graph.layers if not layer.shared and layer.name in self.rows
+        ]
+        planned = sum(math.prod(row["shape"]) for _, row in known)
+        growth = sum(math.prod(layer.results[0].shape) for layer, _ in known) / planned if planned else 1
+        return growth, [row for _, row in known]
 
     def _limit_bytes(self, graph: Graph, fitted: Fitted) -> float | None:
         """For the part's own peak, if its call is larger than planned. The others are taken to grow as it has."""
-        plan, layers = self.plan, [layer for layer in graph.layers if not layer.shared]
-        known = [(layer, self.rows[layer.name]) for layer in layers if layer.name in self.rows]
-        planned = sum(math.prod(row["shape"]) for _, row in known)
-        growth = sum(math.prod(layer.results[0].shape) for layer, _ in known) / planned if planned else 1
+        plan, (growth, known) = self.plan, self._growth(graph)
         if known and growth <= 1:
             return None
         fixed_bytes = plan.forecast.get("fixed_bytes", 0)
         saved_bytes = sum(row.get("saved_bytes", 0) for row in plan.layers)
-        share = sum(row.get("saved_bytes", 0) for _, row in known) / saved_bytes if saved_bytes else 0
+        share = sum(row.get("saved_bytes", 0) for row in known) / saved_bytes if saved_bytes else 0
         room_bytes = self.budget.peak_bytes - fixed_bytes
         others_bytes = growth * (1 - share) * saved_bytes
         return float(fitted.forecast.fixed_bytes + max(room_bytes - others_bytes, room_bytes * share))

@@ -1,8 +1,15 @@
 """Tells whether two graphs compute the same, also from one rank to another."""
 
 import hashlib
+import zlib
 
 from layerwise.graph.ir import Graph, Value
+
+
+def digest(value: object) -> int:
+    """Of what it reads as, so that it is the same on every rank."""
+    text = repr(value).encode()
+    return zlib.crc32(text) << 30 ^ zlib.adler32(text)
 
 
 def fingerprint(graph: Graph) -> str:

@@ -9,9 +9,10 @@ from layerwise.graph import operators
 from layerwise.graph.factors import Operand
 from layerwise.graph.ir import Graph, Value
 from layerwise.graph.kernels import strides
+from layerwise.graph.symbolic.sizes import Sizes, at
 
 
-def interpret(graph: Graph, given: Mapping[Value, Tensor], wanted: list[Value]) -> list[Tensor]:
+def interpret(graph: Graph, given: Mapping[Value, Tensor], wanted: list[Value], sizes: Sizes = ()) -> list[Tensor]:
     """`given` has the inputs, parameters and buffers, none of which it changes."""
     found, layers, grad_enabled = dict(given), [*graph.constants, *graph.layers], torch.is_grad_enabled()
     last_use = {value: layer for layer in layers for value in layer.operands}
@@ -25,7 +26,8 @@ def interpret(graph: Graph, given: Mapping[Value, Tensor], wanted: list[Value]) 
         autocast = torch.autocast(graph.device.type, layer.autocast, layer.autocast is not None, cache_enabled=False)
         with autocast, torch.set_grad_enabled(grad_enabled and layer.grad_enabled):
             tensors = strides.arranger(layer)(list(map(tensor, layer.operands)))
-            arguments = operators.substitute(layer.arguments, Operand, lambda o, tensors=tensors: tensors[o.index])  # type: ignore[misc]
+            own = at(layer.arguments, sizes)
+            arguments = operators.substitute(own, Operand, lambda o, tensors=tensors: tensors[o.index])  # type: ignore[misc]
             found.update(zip(layer.results, operators.invoke(layer.op, arguments, layer.writes), strict=True))
         for value in layer.operands:
             if value.kind == "result" and last_use[value] is layer and value not in wanted:

@@ -1,20 +1,16 @@
 """The numbers of a call, in one order: its tensors' dims, the numbers among its arguments, then some attributes."""
 
 import math
+import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, TYPE_CHECKING, NamedTuple
 
-from layerwise.graph.symbolic.sizes import Sizes, evaluator
+from layerwise.graph.symbolic.sizes import Sizes
+
+if TYPE_CHECKING:  # capture imports this
+    from layerwise.graph.capture.guards.places import Place
 
 Numbers = tuple[Any, ...]
-
-
-class Attribute(Protocol):
-    """A place of Python state that holds one number."""
-
-    name: str
-    get: Callable[[], Any]
-    put: Callable[[Any], object] | None
 
 
 class Varying(NamedTuple):
@@ -22,11 +18,11 @@ class Varying(NamedTuple):
 
     example: Numbers
     symbols: tuple[int | None, ...]  # for each number
-    attributes: Sequence[Attribute] = ()
+    attributes: Sequence["Place"] = ()  # that hold one number each
 
     @staticmethod
-    def among(numbers: Numbers, others: Sequence[Numbers], attributes: Sequence[Attribute] = ()) -> "Varying":
-        """Those that have been different in `others`. Ints that have always been equal are one symbol."""
+    def among(numbers: Numbers, others: Sequence[Numbers], attributes: Sequence["Place"] = ()) -> "Varying":
+        """The attributes, and the numbers that are different in `others`. Ints that stay equal are one symbol."""
         known: dict[Hashable, int] = {}
         symbols = [
             known.setdefault(values if type(values[0]) is int else place, len(known))
@@ -34,27 +30,41 @@ class Varying(NamedTuple):
             else None
             for place, values in enumerate(zip(numbers, *others, strict=True))
         ]
-        return Varying(numbers, tuple(symbols), attributes)
+        symbols += range(len(known), len(known) + len(attributes))
+        return Varying((*numbers, *(attribute.get() for attribute in attributes)), tuple(symbols), attributes)
 
     @property
     def places(self) -> list[int]:
         """Where each symbol first comes."""
         return [self.symbols.index(symbol) for symbol in range(len(set(self.symbols) - {None}))]
 
+    @property
+    def sizes(self) -> Numbers:
+        return tuple(self.example[place] for place in self.places)
+
     def reader(self) -> Callable[[Numbers], Sizes | None]:
-        """Gives the symbols' values, if all else is as in the example."""
-        places = self.places
-        wanted = [
-            f"n[{places[symbol]}]" if symbol is not None else f"e[{place}]" for place, symbol in enumerate(self.symbols)
-        ]
-        sizes = "".join(f"n[{place}], " for place in places)
-        read = evaluator(f"lambda e: ({sizes}) if n == ({''.join(f'{each}, ' for each in wanted)}) else None")
-        return lambda numbers: read(numbers)(self.example)
+        """From a call's numbers, without the attributes: the symbols' values, if all else is as in the example."""
+        example, places, getters = self.example, self.places, [attribute.get for attribute in self.attributes]
+        kinds = list(map(type, self.sizes))
+        if not places:
+            return lambda numbers: () if numbers == example else None
+
+        def read(numbers: Numbers) -> Sizes | None:
+            numbers += tuple(map(operator.call, getters))
+            sizes = tuple(map(numbers.__getitem__, places))
+            if list(map(type, sizes)) != kinds or not all(map(can_vary, sizes)):
+                return None
+            wanted = [
+                own if symbol is None else sizes[symbol] for own, symbol in zip(example, self.symbols, strict=True)
+            ]
+            return sizes if numbers == tuple(wanted) else None
+
+        return read
 
 
 def can_vary(number: object) -> bool:
     """torch takes a symbolic size to be neither 0 nor 1, since those broadcast."""
-    return (type(number) is int and 2 <= number < 2**53) or (type(number) is float and math.isfinite(number))
+    return (type(number) is int and 2 <= number < 2**53) or (type(number) is float and 0 < abs(number) < math.inf)
 
 
 def with_numbers(skeleton: Any, change: Callable[[Any], Any]) -> Any:

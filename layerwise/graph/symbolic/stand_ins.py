@@ -39,7 +39,7 @@ class NoStandIns:
 class StandIns:
     def __init__(self, varying: Varying) -> None:
         self.varying = varying
-        self.table = _torch.SymbolTable([varying.example[place] for place in varying.places])
+        self.table = _torch.SymbolTable(varying.sizes)
         self.fake_mode = self.table.mode
         pairs = zip(varying.example, varying.symbols, strict=True)
         self._numbers = iter([number if symbol is None else self.table.symbols[symbol] for number, symbol in pairs])

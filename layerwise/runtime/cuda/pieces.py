@@ -20,6 +20,7 @@ from layerwise import _torch
 from layerwise.errors import first_line
 from layerwise.garbage import without_collection
 from layerwise.graph.ir import Value
+from layerwise.graph.symbolic.sizes import Sizes
 from layerwise.program.tasks import FORWARD
 from layerwise.runtime.cuda.pool import Captured, PhaseGraph, PoolSlot
 from layerwise.runtime.cuda.streams import MAIN
@@ -75,12 +76,18 @@ class Cutter(Lanes):
 
 @without_collection()  # destroying some other graph would end the capture
 def capture_in_pieces(
-    executor: Executor, given: Mapping[Value, Tensor], destinations: Destinations, slot: PoolSlot
+    executor: Executor,
+    given: Mapping[Value, Tensor],
+    destinations: Destinations,
+    slot: PoolSlot,
+    sizes: Sizes = (),
+    familiar: bool = False,
 ) -> Captured:
     """Nothing runs meanwhile. A call of these sizes must have run before, so that its kernels are tuned."""
     device, captured, _others = executor.device, Captured(executor), slot.open()
     cutter = Cutter(device, captured, slot)
-    call = captured.call = executor.new_call(destinations, lanes=cutter)
+    call = captured.call = executor.new_call(destinations, lanes=cutter, sizes=sizes)
+    call.familiar = familiar and executor.warm_up(call)
     state = {value: tensor.detach() for value, tensor in given.items() if value.kind != "input"}
     forms: Mapping[Any, Tensor] = {value: tensor for value, tensor in given.items() if value.kind == "input"}
     mode, reserved_bytes = torch.cuda.get_sync_debug_mode(), torch.cuda.memory_reserved(device)

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from layerwise.graph.ir import Value
+from layerwise.graph.symbolic.sizes import Sizes
 from layerwise.runtime.cuda.pieces import capture_in_pieces
 from layerwise.runtime.cuda.pool import Captured, Pool
 from layerwise.runtime.execute.executor import Executor
 from layerwise.runtime.execute.gradients import Destinations
 
 MOST_GRAPHS = 512
+MOST_FAMILIAR = 64  # sizes that get the kernels whose first call is slow
 MOST_SIZES = 2048  # that are remembered
 GRAPH_BYTES = 4 * 2**20  # what the driver keeps on the device for a call's graphs; 2.6 MiB for a 12-layer Llama's
 SETTLED_CALLS = 32  # with no new size among them
@@ -22,6 +24,7 @@ SETTLED_CALLS = 32  # with no new size among them
 @dataclass
 class Sighting:
     calls: int = 0
+    familiar: bool = False
     captured: dict[int, Captured] = field(default_factory=dict)  # by slot
 
 
@@ -35,14 +38,15 @@ class SizedGraphs:
         self._familiar_calls = 0
 
     def for_call(
-        self, sizes: Hashable, executor: Executor, given: Mapping[Value, Tensor], index: int, peak_bytes: int
+        self, sizes: Sizes, executor: Executor, given: Mapping[Value, Tensor], index: int, peak_bytes: int
     ) -> Captured | None:
         """The graphs in slot `index`, if the call has them or should get them now. `peak_bytes` is at its sizes."""
         source = executor, [tensor.data_ptr() for value, tensor in given.items() if value.kind != "input"]
         if source != self._source:
             self._source = source
             self.seen.clear()
-        sighting = self.seen[sizes] = self.seen.pop(sizes, Sighting())
+        key = tuple(map(sizes.__getitem__, executor.program.graph.symbols.used))
+        sighting = self.seen[key] = self.seen.pop(key, Sighting())
         if len(self.seen) > MOST_SIZES:
             self.seen.popitem(last=False)
         self._familiar_calls = self._familiar_calls + 1 if sighting.calls else 0
@@ -55,7 +59,9 @@ class SizedGraphs:
         if slot.size_bytes < peak_bytes - executor.program.fixed_bytes and not self._is_roomy(peak_bytes):
             torch.cuda.empty_cache()  # which a capture cannot do for itself
         before_bytes = slot.size_bytes
-        captured = sighting.captured[index] = capture_in_pieces(executor, given, self.destinations, slot)
+        sighting.familiar = sighting.familiar or sum(other.familiar for other in self.seen.values()) < MOST_FAMILIAR
+        captured = capture_in_pieces(executor, given, self.destinations, slot, sizes, sighting.familiar)
+        sighting.captured[index] = captured
         if slot.size_bytes > before_bytes or all(other.captured for other in self.seen.values()):
             torch.cuda.empty_cache()  # what the calls without graphs have left
         return captured

@@ -31,7 +31,7 @@ class Executor:
         self.constants = {v: t for v, t in fold_constants(program.graph, self.device).items() if v in program.given}
         self.fused = False
         self.serves: Callable[[Sizes], bool] = checker(())  # its compiled code may not suit every size
-        self.warm_ups: Sequence[Callable[[Call], None]] = ()  # before a familiar size is captured
+        self.warm_ups: Sequence[Callable[[Call], None]] = ()
         self._may_stall = bool(program.graph.symbols.used) and self.device.type == "cuda"
         self._gives = [list(dict.fromkeys(phase.gives.values())) for phase in program.phases]
         self._returned = [[(k, s) for k, s in phase.gives.items() if not s.base.resident] for phase in program.phases]
@@ -53,6 +53,13 @@ class Executor:
         if self.binder.slab_bytes:
             call.slab = host_slab(self.binder.slab_bytes, self.device)
         return call
+
+    def warm_up(self, call: Call) -> bool:
+        """Sets up the kernels for a familiar size, which a capture cannot. Returns whether it has any."""
+        with plain_modes(self.device):
+            for warm_up in self.warm_ups:
+                warm_up(call)
+        return bool(self.warm_ups)
 
     def run(self, call: Call, index: int, taken: Mapping[Any, Tensor | None]) -> dict[Any, Any]:
         """One phase, from what it takes to what it gives, apart from what is in the model's buckets.

@@ -51,7 +51,7 @@ IN_USE: WeakValueDictionary[Hashable, Compiled] = WeakValueDictionary()  # so th
 
 
 def fuse(executor: Executor, given: Mapping[Value, Tensor], memory_bytes: float = math.inf, sizes: Sizes = ()) -> None:
-    """Replaces the executor's steps by compiled regions, for tensors with the strides of `given`, and tuned to `sizes`."""
+    """Replaces the executor's steps by compiled regions, for the strides of `given`, and tuned to `sizes`."""
     traced = trace(executor, given, sizes)
     phases = [[item for item in items if isinstance(item, Step) or item.outputs] for items in traced.phases]
     with plain_modes(executor.device):
@@ -60,7 +60,8 @@ def fuse(executor: Executor, given: Mapping[Value, Tensor], memory_bytes: float 
     for function in compiled.values():
         function.memory_bytes = memory_bytes
     executor.use([[x if isinstance(x, Step) else region_step(x, compiled[x]) for x in items] for items in phases])
-    guards = [*traced.guards, *(guard for function in compiled.values() for guard in function.guards)]
+    guards = [guard for guard in traced.guards if symbols_in(guard) <= {*executor.program.graph.symbols.used}]
+    guards += [guard for function in compiled.values() for guard in function.guards]
     executor.fused, executor.serves, executor.warm_ups = True, checker(dict.fromkeys(guards)), traced.warm_ups
 
 

@@ -114,6 +114,8 @@ class RegionMaker:
     def __init__(self, executor: Executor, sizes: Sizes) -> None:
         self.program, self.device, self.sizes = executor.program, executor.device, sizes
         self.call, self.apart = Call(Lanes(self.device), sizes=sizes), attention.runs_apart(self.program)
+        # Each kernel draws in its own way, so with dropout every size keeps the same one.
+        self._draws = any(isinstance(task, Forward) and task.placed.layer.random for task in self.apart)
         self.warm_ups: dict[Hashable, Callable[[Call], None]] = {}
         self.region = Region()
         self.values: dict[Hashable, Any] = {}
@@ -158,7 +160,7 @@ class RegionMaker:
         values, given = attention.values_made(task), [self.values[key] for key in step.reads]
         if given[-1] is None:  # its result has no gradient
             return [None] * len(values)
-        if isinstance(task, Forward) and not task.placed.layer.random:
+        if isinstance(task, Forward) and not self._draws:
             forms = [tensor.form for tensor in given]
             key = kind_of(task), *(form.text for form in forms)
             self.warm_ups[key] = functools.partial(attention.warm_up, step, forms)

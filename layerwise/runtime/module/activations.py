@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from layerwise.graph.ir import Value
+from layerwise.graph.symbolic.sizes import Sizes, at
 from layerwise.program.tasks import BACKWARD, FORWARD
 from layerwise.runtime.cuda.pool import Captured, PoolSlot
 from layerwise.runtime.execute.executor import Executor
@@ -15,8 +16,8 @@ from layerwise.runtime.module.runner import Runner
 class Stepped:
     is_collective = False
 
-    def __init__(self, runner: Runner, executor: Executor) -> None:
-        self.runner, self.executor, self.call = runner, executor, executor.new_call(runner.destinations)
+    def __init__(self, runner: Runner, executor: Executor, sizes: Sizes) -> None:
+        self.runner, self.executor, self.call = runner, executor, executor.new_call(runner.destinations, sizes=sizes)
 
     def serves(self, seeds: frozenset[int], means: bool) -> bool:
         return not self.executor.fused or seeds <= self.executor.seeds
@@ -29,7 +30,8 @@ class Stepped:
         executor, outputs = self.executor, self.executor.program.graph.outputs
         self.call.sync, self.call.storing = means, "add" if adds else "over"
         lacking = executor.seeds - seeds.keys() if executor.fused else ()
-        zeros = {i: torch.zeros(outputs[i].shape, dtype=outputs[i].dtype, device=executor.device) for i in lacking}
+        shapes = {index: at(outputs[index].shape, self.call.sizes) for index in lacking}
+        zeros = {i: torch.zeros(shape, dtype=outputs[i].dtype, device=executor.device) for i, shape in shapes.items()}
         return executor.run(self.call, BACKWARD, {**seeds, **zeros})
 
 

@@ -13,6 +13,7 @@ from layerwise import _torch
 from layerwise.errors import LayerwiseError
 from layerwise.graph.ir import Value
 from layerwise.graph.operators import tensors_in
+from layerwise.graph.symbolic.sizes import Sizes
 from layerwise.runtime.module import replay
 from layerwise.runtime.module.accumulation import has_hooks
 from layerwise.runtime.module.activations import Activations, Stepped
@@ -26,10 +27,17 @@ Seeds = Mapping[int, Tensor]  # the outputs' gradients, of those that got one
 
 class ProgramCall:
     def __init__(
-        self, runner: Runner, users: dict[Value, Tensor], given: dict[Value, Tensor], first: Activations, fused: bool
+        self,
+        runner: Runner,
+        users: dict[Value, Tensor],
+        given: dict[Value, Tensor],
+        first: Activations,
+        fused: bool,
+        sizes: Sizes,
     ) -> None:
         self.runner, self.users, self.given, self.fused = runner, users, given, fused
         self.state: Activations | None = first
+        self.sizes, self.expected_seeds = sizes, runner.expected_seeds
 
     def begin(self, sync: bool, reduces: bool) -> None:
         """Without `reduces` the program leaves the gradients as under `no_sync`, even if its backward is to `sync`."""
@@ -95,9 +103,10 @@ class ProgramCall:
         if self.state is None or not self.state.serves(read, means):
             self.state = None  # and with it the lease of the graphs' memory
             given = self.origin.again(runner.program.source)
-            executor = runner.specialised(read | runner.executor.seeds, given) if self.fused else runner.unfused
-            runner.job.make_room(runner.program.peak_bytes)
-            self.state = Stepped(runner, executor)
+            wanted = read | runner.executor.seeds
+            executor = runner.specialised(wanted, given, self.sizes) if self.fused else runner.unfused
+            runner.job.make_room(runner.peak_bytes(self.sizes))
+            self.state = Stepped(runner, executor, self.sizes)
             with from_state(executor.device, self.origin.random_state):
                 self._run_forward(given)
         state, self.state = self.state, None
@@ -111,6 +120,8 @@ class ProgramCall:
             read = read.union(*world.exchange("a backward pass", read))
         if read:
             self.runner.note_seeds(read)
+        if not read <= self.expected_seeds and world.on_any("a backward pass", self.fused):
+            self.state = None  # a fused rank must run the forward again, with its collectives
         return read, any(adds_on)
 
     def _mean_gradients(self, seeds: Seeds, accumulates: bool) -> list[Tensor | None]:

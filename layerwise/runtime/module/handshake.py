@@ -12,13 +12,13 @@ from torch import Tensor
 from layerwise import _torch
 from layerwise.errors import LayerwiseError
 from layerwise.runtime.module.accumulation import has_hooks
-from layerwise.runtime.module.call_cache import Entry
+from layerwise.runtime.module.call_cache.entries import Request
 from layerwise.runtime.module.job import Job
 from layerwise.runtime.module.own.buffers import checksum
 from layerwise.runtime.module.own.draws import Way
 from layerwise.runtime.split import history
 
-WAY_SHIFT = 8
+WAY_SHIFT = 16
 HOOKED = "a parameter has a hook, which must see the rank's own gradient"
 REPEATS = "it must repeat the random draws of an earlier call that did so"
 
@@ -33,18 +33,23 @@ class CallFlag(enum.IntEnum):
     TRAINS = 16
     HOOKED = 32
     OWN_GRADIENTS = 64
+    ASKS = 128  # for a program
+    REFUSED = 256  # it knows that it cannot be captured
+    CHANGED = 512  # what it reads is not as any program has it
+    STEADY = 1024  # it wants a program for its own sizes
+    COMPILES = 2048
+    CANNOT_REPEAT = 4096  # an earlier call's draws
 
 
 @dataclass
 class Intent:
     """What this rank means to do."""
 
-    entry: Entry | None
+    request: Request | None
     tensors: list[Tensor]
     parameters: Sequence[Tensor]
     sync: bool
     way: Way = Way.NEW
-    willing: bool = False
     buffers_due: bool = False
     weights: Sequence[history.Sketch] = ()
     of_a_part: bool = False  # the call of the whole model has settled what concerns all of it
@@ -53,10 +58,12 @@ class Intent:
 @dataclass
 class Agreed:
     on_any: int  # flags
+    on_all: int
     way: Way
     obstacle: str | None  # to running a program
     hinders_parts: bool  # that obstacle
-    builds: bool
+    alike: bool  # the ranks' calls are of one kind and size
+    builds: bool  # a rank lacks a program, or theirs do not go together
     slot: int | None  # of the CUDA graphs' memory
     replays: bool  # every rank has the call's graphs there
 
@@ -67,62 +74,69 @@ def agree(job: Job, intent: Intent) -> Agreed:
 
 
 def offer(job: Job, intent: Intent) -> tuple[int, ...]:
-    plan, entry, gradients, trains = job.plan, intent.entry, job.gradients, torch.is_grad_enabled()
-    runner = entry.runner if entry and entry.runner and entry.runner.optimised else None
+    plan, request, gradients, trains = job.plan, intent.request, job.gradients, torch.is_grad_enabled()
     flags = (
         CallFlag.SYNC * intent.sync
-        + CallFlag.WILLING * intent.willing
-        + CallFlag.RECORDS * (runner is not None and runner.recording.possible)
         + CallFlag.DUE * intent.buffers_due
         + CallFlag.TRAINS * trains
         + CallFlag.HOOKED * (trains and plan.replicas > 1 and has_hooks(intent.parameters))
         + CallFlag.OWN_GRADIENTS * bool(gradients.own and not intent.of_a_part)
     )
-    ready = runner.recording.ready(runner.executor, job.reduces(intent.sync) or not runner.means) if runner else 0
-    digest, serial = (entry.digest, entry.serial) if entry else (0, 0)
-    batch = checksum(intent.tensors) ^ digest if plan.replicas < job.ranks.world.size and not intent.of_a_part else 0
+    sizes = traffic = ready = captured_at = batch = 0
+    if request is not None:
+        flags += (
+            CallFlag.ASKS
+            + CallFlag.WILLING * (request.willing or request.entry is not None or request.way is not Way.NEW)
+            + CallFlag.REFUSED * bool(request.refusal)
+            + CallFlag.CHANGED * bool(request.changed)
+            + CallFlag.STEADY * request.is_steady
+            + CallFlag.COMPILES * request.is_due
+            + CallFlag.RECORDS * request.records
+            + CallFlag.CANNOT_REPEAT * request.cannot_repeat
+        )
+        sizes, batch = hash((request.held.digest, request.numbers[: request.kind.dims])), hash(request.numbers)
+        if (runner := request.runner) is not None:
+            traffic, captured_at, means = runner.traffic, runner.captured_at, job.reduces(intent.sync)
+            ready = runner.recording.ready(runner.executor, means or not runner.means) if request.records else 0
+    is_shared = plan.replicas < job.ranks.world.size and not intent.of_a_part
+    batch = checksum(intent.tensors) ^ sizes ^ batch if is_shared else 0
     intent.weights = norms_of(intent.parameters) if job.crosses and not job.splits else []
-    return (
-        digest,
-        serial,
-        flags + (intent.way << WAY_SHIFT),
-        batch,
-        history.checksum_of(intent.weights),
-        job.pool.leased,
-        ready,
-    )
+    words, sums = flags + (intent.way << WAY_SHIFT), history.checksum_of(intent.weights)
+    return sizes, traffic, words, batch, sums, job.pool.leased, ready, captured_at
 
 
 def conclude(job: Job, intent: Intent, rows: list[tuple[int, ...]]) -> Agreed:
     """From every rank's offer. Collective."""
-    plan, entry, gradients = job.plan, intent.entry, job.gradients
-    digests, serials, words, batches, sums, leased, readies = zip(*rows, strict=True)
+    plan, request, gradients = job.plan, intent.request, job.gradients
+    sizes, traffics, words, batches, sums, leased, readies, captures = zip(*rows, strict=True)
     refuse_mixed_batches(batches, plan.replicas)
     on_any, on_all = functools.reduce(operator.or_, words), functools.reduce(operator.and_, words)
     if (on_any ^ on_all) & CallFlag.SYNC:
         raise LayerwiseError("Only some ranks are inside `no_sync`. Enter it on all of them or on none.")
     slot = job.pool.settle(functools.reduce(operator.or_, leased))
-    replays = slot is not None and all(own >> slot & 1 for own in readies)
+    replays = slot is not None and all(own >> slot & 1 for own in readies) and len(set(captures)) == 1
     gradients.irregular |= bool(on_any & CallFlag.OWN_GRADIENTS)
     if on_any & CallFlag.TRAINS and not intent.of_a_part and gradients.hooked != bool(on_any & CallFlag.HOOKED):
         gradients.hooked, replays = not gradients.hooked, False
-    way = Way(words[0] >> WAY_SHIFT) if len({word >> WAY_SHIFT for word in words}) == 1 else Way.NEW
-    builds = entry is not None and (len(set(serials)) > 1 or not entry.serial)
+    ways = {Way(word >> WAY_SHIFT) for word in words}
+    way = max(ways) if len(ways) == 1 or min(ways) > Way.PLAIN else Way.NEW
+    builds = request is not None and (len(set(traffics)) > 1 or not traffics[0]) and not on_all & CallFlag.REFUSED
     obstacle, hinders_parts = None, True
     if len(set(sums)) > 1 and weights_differ(job, intent.weights):
         obstacle = "the ranks' weights differ"
-    elif len(set(digests)) > 1:
-        obstacle = "the ranks' shapes or modes differ"
+    elif (on_any ^ on_all) & (CallFlag.ASKS | CallFlag.TRAINS * bool(request)):
+        obstacle = "the ranks' arguments or modes differ"
     elif on_any & CallFlag.HOOKED and not job.is_data_parallel:
         obstacle, hinders_parts = HOOKED, False
     elif way is Way.PLAIN:
         obstacle, hinders_parts = REPEATS, False
-    elif entry and builds and not on_all & CallFlag.WILLING and way is Way.NEW:
-        obstacle = f"what it reads keeps changing: {entry.changed}" if entry.changed else "its shapes keep changing"
-        hinders_parts = not entry.changed
-    return Agreed(
-        on_any, way, obstacle, bool(obstacle) and hinders_parts, builds and not obstacle, slot, replays and not builds
-    )
+    elif request and builds and not on_all & CallFlag.WILLING:
+        changed = request.changed
+        obstacle = f"what it reads keeps changing: {changed}" if changed else "its shapes keep changing"
+        hinders_parts = not on_any & CallFlag.CHANGED
+    builds, hinders_parts = builds and not obstacle, hinders_parts and bool(obstacle)
+    replays = replays and not builds and not on_any & CallFlag.COMPILES
+    return Agreed(on_any, on_all, way, obstacle, hinders_parts, len(set(sizes)) == 1, builds, slot, replays)
 
 
 def refuse_mixed_batches(batches: Sequence[int], replicas: int) -> None:

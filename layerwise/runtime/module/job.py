@@ -21,7 +21,8 @@ from layerwise.runtime.module.own.alone import new_name
 from layerwise.runtime.ranks.groups import Ranks
 from layerwise.runtime.split.tensor import SplitTensor
 
-Builder = Callable[[Graph, float | None], Program]  # a graph, and a peak to aim for other than the plan's
+# From a graph, a peak to aim for other than the plan's, and whether no activation may be cut.
+Builder = Callable[[Graph, float | None, bool], Program]
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,11 @@ class Job:
         setup = replace(self.setup, builder=self.setup.part_builder(alone), example_shapes=[])
         job = replace(self, setup=setup, of_a_part=True)
         return replace(job, plan=replace(self.plan, replicas=1), ranks=self.ranks.alone()) if alone else job
+
+    @property
+    def cuts(self) -> bool:
+        """Whether the plan cuts activations, over ranks or into fragments."""
+        return not self.draws_as_ddp
 
     @property
     def splits(self) -> bool:

@@ -85,7 +85,9 @@ class ParallelModule(nn.Module):
 
     def measurements(self) -> dict[str, Any]:
         """What was seen on the GPU of the latest call's CUDA graphs; empty if it has none."""
-        return next((runner.recording.measurements() for runner in self.programs()[-1:]), {})
+        return next(
+            (runner.recording.measurements() or runner.by_size.measurements() for runner in self.programs()[-1:]), {}
+        )
 
     def release_graphs(self, streams: int | None = None) -> None:
         """Frees the CUDA graphs' memory. The next call captures them again, on `streams` streams if given."""

@@ -59,29 +59,31 @@ class Router:
             return self._evaluate_alone(args, kwargs)
         assignment.reconcile(self.ranks)
         apart = self.buffers.apart(self.module) if job.crosses and not self.buffers.due and not refusal else frozenset()
-        entry = None if refusal else programs.entry(skeleton, tensors, modes, apart)
-        state, held = state_of(self.ranks.device), entry or self.eager.contents()
+        request = None if refusal else programs.find(skeleton, tensors, modes, apart)
+        state, held = state_of(self.ranks.device), request.held if request else self.eager.contents()
         drawing = (
             state,
             hash(skeleton),
             tuple(t.shape for t in tensors),
             held.modes,
         )
-        way, willing = self.draws.way(drawing)[0], entry is not None and programs.worth_building(entry)
-        agreed = agree(job, Intent(entry, tensors, held.parameters, sync, way, willing, self.buffers.due))
+        way, earlier = self.draws.way(drawing)
+        if request is not None:
+            self.server.intend(request, tensors, way, earlier)
+        agreed = agree(job, Intent(request, tensors, held.parameters, sync, way, self.buffers.due))
         self.noticeboard.calls += 1
         buffers = held.buffers
         if many and agreed.on_any & CallFlag.DUE:
             self.buffers.share(buffers)
-        if entry is not None and agreed.builds:
-            programs.build(entry, args, kwargs)
+        if request is not None and agreed.builds:
+            self.server.provide(request, tensors, args, kwargs, agreed)
         cause = (
             (agreed.hinders_parts and agreed.obstacle)
             or refusal
             or agreed.obstacle
-            or (entry.refusal if entry else None)
+            or (request.refusal if request else None)
         )
-        if cause or entry is None or entry.runner is None:
+        if cause or request is None or request.runner is None:
             (output, course), updates = self._eagerly(args, kwargs, sync, cause or "", agreed), True
             if state_of(self.ranks.device) != state:
                 self.draws.note(drawing, Way.UNFUSED if job.draws_as_ddp and not course.fused_draws else Way.PLAIN)
@@ -89,8 +91,8 @@ class Router:
             output = selected(output, keys_for_call(self.module, self.plan.options))
         else:
             self._was_whole = True
-            output, updates = self.server.run(entry, tensors, sync, agreed, drawing), bool(entry.runner.apart)
-            self.buffers.updated |= entry.runner.apart
+            output, updates = self.server.run(request, tensors, sync, agreed, drawing), bool(request.runner.apart)
+            self.buffers.updated |= request.runner.apart
             output = apply_edits(output, own_arguments) if type(output) is Edited else output
         self.buffers.due = bool(agreed.on_any & CallFlag.TRAINS) and sync
         if many and job.is_data_parallel and self.buffers.due and updates:

@@ -2,8 +2,8 @@
 
 import itertools
 import weakref
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +12,11 @@ from layerwise.errors import LayerwiseError
 from layerwise.graph import trees
 from layerwise.graph.ir import Value
 from layerwise.runtime.cuda.pool import Captured
-from layerwise.runtime.module.activations import Activations, Replayed, Stepped
+from layerwise.runtime.module.activations import Replayed, Stepped
 from layerwise.runtime.module.autograd_call import ProgramCall
-from layerwise.runtime.module.call_cache import MOST_OPTIMISED, Entry, Programs
+from layerwise.runtime.module.call_cache import Programs
+from layerwise.runtime.module.call_cache.building import Provider
+from layerwise.runtime.module.call_cache.entries import Entry, Request
 from layerwise.runtime.module.handshake import Agreed, CallFlag
 from layerwise.runtime.module.job import Job
 from layerwise.runtime.module.own.draws import Draws, Way, cannot_repeat
@@ -22,72 +24,121 @@ from layerwise.runtime.module.runner import Runner
 from layerwise.units import format_bytes
 
 CALLS_BEFORE_OPTIMISING = 16  # for any call but the planned one: a short last batch is not worth compiling
+SIZES_BEFORE_OPTIMISING = 3
+PROMPT_COMPILATIONS = 6  # compiled code is never unloaded, so each further one waits twice as long as the last
 MOST_REPLANS = 3
 OUT_OF_MEMORY_STEP = 0.06  # of the peak, when all that is known is that it was too high
+
+
+class Drawn(NamedTuple):
+    """What made a call's random draws."""
+
+    entry: "weakref.ref[Entry]"
+    runner: "weakref.ref[Runner]"
+    at_home: bool
 
 
 class Server:
     def __init__(self, module: nn.Module, job: Job, draws: Draws, path: str | None = None) -> None:
         """With a `path`, the module is a part of the model."""
-        self.job, self.draws, self.programs = job, draws, Programs(module, job, path)
+        self.job, self.draws, self.programs = job, draws, Programs(module, job)
+        self.provider = Provider(self.programs, path)
+        self.compilations = 0
 
-    def run(self, entry: Entry, tensors: list[Tensor], sync: bool, agreed: Agreed, drawing: Hashable) -> Any:
-        call = self.prepare(entry, tensors, sync, agreed, drawing)
-        return trees.unflatten(call.runner.program.graph.skeleton, iter(call.run()))
+    def intend(self, request: Request, tensors: list[Tensor], way: Way, earlier: Drawn | None) -> None:
+        """Before the ranks agree. A call from an `earlier` one's random state goes the `way` that it went."""
+        request.way = way
+        if earlier is not None and self.job.cuts:
+            request.at_home = earlier.at_home
+            self.programs.choose(request, earlier.at_home)
+        entry, runner = (earlier.entry(), earlier.runner()) if earlier and way is Way.FUSED else (None, None)
+        if entry and runner and runner is not request.runner:
+            sizes = entry.sizes_of(request.numbers)
+            if sizes is not None and entry.guards.hold():
+                request.cannot_repeat = entry.kind is not request.kind and torch.is_grad_enabled()
+                request.repeats = entry.kind is not request.kind
+                request.use(entry, sizes, runner)
+        request.is_due = self._is_due(request, tensors)
+
+    def provide(
+        self, request: Request, tensors: list[Tensor], args: Sequence[Any], kwargs: Mapping[str, Any], agreed: Agreed
+    ) -> None:
+        """Collective."""
+        self.provider.provide(request, args, kwargs, agreed.alike, bool(agreed.on_any & CallFlag.STEADY))
+        request.is_due = self._is_due(request, tensors)
+
+    def run(self, request: Request, tensors: list[Tensor], sync: bool, agreed: Agreed, drawing: Hashable) -> Any:
+        call = self.prepare(request, tensors, sync, agreed, drawing)
+        return trees.unflatten(call.runner.skeleton(call.sizes), iter(call.run()))
 
     def prepare(
-        self, entry: Entry, tensors: list[Tensor], sync: bool, agreed: Agreed, drawing: Hashable
+        self, request: Request, tensors: list[Tensor], sync: bool, agreed: Agreed, drawing: Hashable
     ) -> ProgramCall:
         """Collective. `drawing` tells calls apart that need not draw the same random numbers."""
-        runner, reduces = entry.runner, self.job.reduces(sync)
-        assert runner is not None
-        if agreed.way is Way.FUSED and runner.random:
-            runner = self._as_before(runner, self.draws.way(drawing)[1]())
-        users, given = runner.given(tensors)
-        first: Activations | None = None
-        if runner.random and agreed.way is Way.UNFUSED and self.job.plan.fuse:
-            executor = runner.unfused
-        elif runner is entry.runner:
-            runner, first = self._fastest(runner, tensors, given, reduces or not runner.means, agreed)
-            executor = runner.executor
-        else:
-            executor = runner.executor
+        assert request.entry is not None and request.runner is not None
+        if agreed.on_any & CallFlag.CANNOT_REPEAT:
+            raise cannot_repeat("other tensors require a gradient now")
+        reduces, sizes = self.job.reduces(sync), request.sizes
+        users, given = request.runner.given(tensors, sizes)
+        runner, first = self._fastest(request, request.runner, given, reduces or not request.runner.means, agreed)
+        executor = runner.unfused if request.goes_unfused and self.job.plan.fuse else runner.executor
         if first is None:
-            self.job.make_room(runner.program.peak_bytes)
+            self.job.make_room(runner.peak_bytes(sizes))
         if runner.random:
-            self.draws.note(drawing, Way.FUSED if executor.fused else Way.UNFUSED, weakref.ref(entry))
-        call = ProgramCall(runner, users, given, first or Stepped(runner, executor), executor.fused)
+            drawn = Drawn(weakref.ref(request.entry), weakref.ref(runner), runner.at_home)
+            self.draws.note(drawing, Way.FUSED if executor.fused else Way.UNFUSED, drawn)
+        call = ProgramCall(runner, users, given, first or Stepped(runner, executor, sizes), executor.fused, sizes)
         call.begin(sync, reduces)
         return call
 
     def _fastest(
-        self, runner: Runner, tensors: list[Tensor], given: dict[Value, Tensor], means: bool, agreed: Agreed
+        self, request: Request, runner: Runner, given: dict[Value, Tensor], means: bool, agreed: Agreed
     ) -> tuple[Runner, Replayed | None]:
-        due = runner.executor.seeds != runner.expected_seeds if runner.optimised else self._is_due(runner, tensors)
-        if due:
-            self.programs.optimised += not runner.optimised
-            runner.optimise(given)
-        if agreed.slot is None or not runner.optimised or self.job.ranks.device.type != "cuda":
+        job, records, captured = self.job, bool(agreed.on_all & CallFlag.RECORDS), None
+        if request.is_due:
+            self.compilations += not (runner.optimised or runner.follows)
+            runner.optimise(given, request.sizes)
+        if agreed.builds or agreed.on_any & CallFlag.COMPILES:
+            records = not job.ranks.world.on_any("compiling", not request.records)
+        if agreed.slot is None or job.ranks.device.type != "cuda":
             return runner, None
-        captured, slot = None, self.job.pool.slots[agreed.slot]
-        if agreed.replays and not due:
+        slot = job.pool.slots[agreed.slot]
+        if agreed.replays:
             captured = runner.recording.captured[agreed.slot, means]
-        elif due or agreed.builds or agreed.on_any & CallFlag.RECORDS:
-            runner, captured = self._capture_within_budget(runner, given, agreed.slot, means)
-        slot.wanted_at = self.job.pool.calls
+        elif records and agreed.alike:
+            runner, captured = self._capture_within_budget(runner, given, request, agreed.slot, means)
+        elif runner.is_sized and runner.optimised and request.may_replay and not job.of_a_part:
+            peak_bytes = runner.peak_bytes(request.sizes)
+            captured = runner.by_size.for_call(runner.executor, given, request.sizes, agreed.slot, peak_bytes)
+        else:
+            return runner, None
+        slot.wanted_at = job.pool.calls
         return runner, None if captured is None else Replayed(captured, slot, runner.executor.seeds, means)
 
-    def _is_due(self, runner: Runner, tensors: list[Tensor]) -> bool:
-        planned = [t.shape for t in tensors] == self.job.setup.example_shapes and bool(runner.program.backward)
-        return self.programs.optimised < MOST_OPTIMISED and (planned or runner.calls >= CALLS_BEFORE_OPTIMISING)
+    def _is_due(self, request: Request, tensors: list[Tensor]) -> bool:
+        if (runner := request.runner) is None or not request.may_replay:
+            return False
+        if runner.optimised:
+            return runner.executor.seeds != runner.expected_seeds or not runner.executor.serves(request.sizes)
+        if runner.follows:
+            return True
+        if (late := self.compilations - PROMPT_COMPILATIONS) >= 0:
+            return runner.calls >= CALLS_BEFORE_OPTIMISING << late + 1
+        # Its memory was planned for fused kernels.
+        is_tight = bool(runner.program.backward) and 2 * runner.program.peak_bytes > self.job.plan.memory_bytes
+        varies = runner.is_sized and (is_tight or request.kind.sizes_seen >= SIZES_BEFORE_OPTIMISING)
+        return self._is_planned(runner, tensors) or varies or runner.calls >= CALLS_BEFORE_OPTIMISING
+
+    def _is_planned(self, runner: Runner, tensors: list[Tensor]) -> bool:
+        return [t.shape for t in tensors] == self.job.setup.example_shapes and bool(runner.program.backward)
 
     def _capture_within_budget(
-        self, runner: Runner, given: dict[Value, Tensor], index: int, means: bool
+        self, runner: Runner, given: dict[Value, Tensor], request: Request, index: int, means: bool
     ) -> tuple[Runner, Captured | None]:
         """Measures what the graphs take, and plans the memory again if that is more than predicted and allowed."""
         job, world, limit_bytes = self.job, self.job.ranks.world, self.job.plan.memory_bytes
         for attempt in itertools.count():
-            program = runner.program
+            program, runner.captured_at = runner.program, job.pool.calls
             try:
                 if (captured := runner.recording.capture(runner.executor, given, index, means)) is None:
                     break
@@ -106,20 +157,13 @@ class Server:
                     f"{format_bytes(limit_bytes)} is allowed. Raise `memory`."
                 )
             target_bytes = 0.99 * program.peak_bytes - (needed_bytes - limit_bytes)
-            smaller = Runner(job.setup.builder(program.source, target_bytes), runner.module, job)
+            program = job.setup.builder(program.source, target_bytes, runner.at_home)
+            smaller = Runner(program, runner.module, job, runner.at_home)
             self.programs.replace(runner, smaller)
             runner = smaller
-            runner.optimise(given)
+            runner.optimise(given, request.sizes)
+            world.agree("compiling", patient=True)
         return runner, captured
-
-    def _as_before(self, runner: Runner, earlier: Entry | None) -> Runner:
-        """The fused program that drew from this state, if the model is as it was. Collective."""
-        same = earlier is not None and earlier.runner not in (None, runner) and earlier.guards.hold()
-        if self.job.ranks.world.on_any("a forward call", not same) or earlier is None or earlier.runner is None:
-            return runner
-        if torch.is_grad_enabled():
-            raise cannot_repeat("other tensors require a gradient now")
-        return earlier.runner
 
     def release_graphs(self, streams: int | None) -> None:
         if self.job.pool.leased:

@@ -25,7 +25,7 @@ from layerwise.errors import LayerwiseError
 T = TypeVar("T")
 
 ASKING = "eager code that needs the other ranks"  # its first three values are the request
-_MAX_VALUES = 10
+_MAX_VALUES = 12
 _NAME_WORDS = 12  # 96 bytes of a call's name
 _WHILE_ALIVE = timedelta(days=7)  # a dead peer closes its socket, which ends the wait at once
 _ROLL_CALL_SECONDS = 1.0

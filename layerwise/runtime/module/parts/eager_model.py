@@ -18,7 +18,8 @@ from layerwise.graph.capture.guards.watch import Watch
 from layerwise.graph.parts.find import has_weights
 from layerwise.runtime.cuda.tuning import StreamTuning
 from layerwise.runtime.module import handshake
-from layerwise.runtime.module.call_cache import modes_of, refuse_new_parameters
+from layerwise.runtime.module.call_cache import refuse_new_parameters
+from layerwise.runtime.module.call_cache.kinds import modes_of
 from layerwise.runtime.module.job import Job, Learnt
 from layerwise.runtime.module.own.draws import Way, drawing_alike
 from layerwise.runtime.module.parts.part import Course, Part

@@ -18,7 +18,7 @@ from layerwise.graph.parts.interpret import interpret
 from layerwise.runtime.module import replay
 from layerwise.runtime.module.accumulation import has_hooks
 from layerwise.runtime.module.autograd_call import ProgramCall
-from layerwise.runtime.module.call_cache import Entry
+from layerwise.runtime.module.call_cache.entries import Request
 from layerwise.runtime.module.own.draws import from_state, generator_of
 from layerwise.runtime.module.runner import Runner
 from layerwise.runtime.ranks.turns import Want
@@ -31,9 +31,9 @@ Found = list[Tensor | None]
 
 
 class PartCall:
-    def __init__(self, part: "Part", entry: Entry, call: ProgramCall, number: int, checkpointed: bool) -> None:
+    def __init__(self, part: "Part", request: Request, call: ProgramCall, number: int, checkpointed: bool) -> None:
         """`number` counts the calls that all ranks have made together."""
-        self.part, self.entry, self.number, self.checkpointed = part, entry, number, checkpointed
+        self.part, self.request, self.number, self.checkpointed = part, request, number, checkpointed
         self.runner: Runner = call.runner
         self.sync, self.differentiable = call.sync, call.is_differentiable
         self.draws_plainly = not self.runner.random or (not call.fused and part.job.draws_as_ddp)
@@ -70,9 +70,9 @@ class PartCall:
     def _forward_alone(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         runner, graph = self.runner, self.runner.program.source
         self._refuse_unless_repeatable("the ranks' backward passes differ")
-        users, _ = runner.given([tensor.detach() for tensor in tensors])
+        users, _ = runner.given([tensor.detach() for tensor in tensors], self.request.sizes)
         self.origin = replay.CallStart(users, runner.kept, generator_of(graph.device).get_state())
-        found = interpret(graph, users, [*graph.outputs, *(final for _, final in graph.updates)])
+        found = interpret(graph, users, [*graph.outputs, *(final for _, final in graph.updates)], self.request.sizes)
         for (buffer, _), final in zip(graph.updates, found[len(graph.outputs) :], strict=True):
             users[buffer].data.copy_(final)
         return [tensor.clone() for tensor in found[: len(graph.outputs)]]
@@ -133,7 +133,7 @@ class PartCall:
             tensors = zip(values, (*saved[: self._count], *runner.parameters.values()), strict=True)
             starts = {value: torch.ops.aten.alias(tensor) for value, tensor in tensors}  # no hook sees their gradients
             frozen = {value: tensor for value, tensor in runner.state.items() if value.kind == "parameter"}
-            outputs = interpret(graph, self.origin.again(graph) | frozen | starts, graph.outputs)
+            outputs = interpret(graph, self.origin.again(graph) | frozen | starts, graph.outputs, self.request.sizes)
         pairs = [(t, g) for t, g in zip(outputs, gradients, strict=True) if g is not None and t.requires_grad]
         starts = {value: tensor for value, tensor in starts.items() if tensor.requires_grad}
         if not pairs:
