@@ -38,7 +38,14 @@ CONTAINERS = (dict, list, deque, set)
 FUNCTION_LIKE = (types.FunctionType, staticmethod, classmethod, property, CACHED)
 BY_NAME = (partial, operator.attrgetter, operator.methodcaller)
 TENSOR_FACTS = {"shape", "dtype", "device", "ndim", "requires_grad", "is_cuda", "grad", "__dict__", "__class__"}
-SKIPPED = ATOMS | {*_torch.SYMBOLIC, _torch.FakeTensor, types.CodeType, types.FrameType, types.TracebackType}
+SKIPPED = ATOMS | {
+    *_torch.SYMBOLIC,
+    torch.SymBool,
+    _torch.FakeTensor,
+    types.CodeType,
+    types.FrameType,
+    types.TracebackType,
+}
 
 COMPUTED: Any = object()  # Python code gives the attribute, and is observed in its turn
 WHOLE: Any = object()  # C code gives it, and may read anything of the object
