@@ -16,7 +16,7 @@ from layerwise.graph.splits import resolve
 from layerwise.mesh import chunks
 from layerwise.plan import Plan
 from layerwise.program.build import build
-from layerwise.program.tasks import Program
+from layerwise.program.tasks import Offload, Program
 from layerwise.search.memory.budget import Budget, Fitted, Fitter
 from layerwise.units import format_bytes
 
@@ -75,9 +75,11 @@ class ProgramBuilder:
         planned_bytes = 0 if target_bytes else min(plan.peak_bytes * 1.02, plan.memory_bytes)
         if fitted is None or fitted.forecast.peak_bytes > max(fitter.budget.peak_bytes, planned_bytes):
             fitted = self._fitted(plain, fitter)
-        forecast = fitted.forecast
-        room_bytes = fitter.budget.peak_bytes - forecast.fixed_bytes
-        return self._finished(fitted, room_bytes / max(forecast.peak_bytes - forecast.fixed_bytes, 1))
+        program = self._finished(fitted)
+        room_bytes, own_bytes = (
+            total - program.steady_bytes for total in (fitter.budget.peak_bytes, program.peak_bytes)
+        )
+        return allowing(program, room_bytes / max(own_bytes, 1))
 
     def _plain(self, graph: Graph, at_home: bool) -> Program:
         """`at_home` it cuts no activation, and has only the plan's storage."""
@@ -92,12 +94,16 @@ class ProgramBuilder:
             )
         return fitted
 
-    def _finished(self, fitted: Fitted, most_growth: float) -> Program:
-        most_growth = 1 if fitted.forecast.host_bytes else max(most_growth, 1)  # the host's places are fixed
+    def _finished(self, fitted: Fitted) -> Program:
         outside_bytes = fitted.forecast.fixed_bytes - LIBRARY_BYTES[self.cluster.device.kind]
-        return replace(
-            fitted.program, peak_bytes=fitted.forecast.peak_bytes, fixed_bytes=outside_bytes, most_growth=most_growth
-        )
+        program = replace(fitted.program, peak_bytes=fitted.forecast.peak_bytes, fixed_bytes=outside_bytes)
+        return replace(program, steady_bytes=self.simulator.steady_bytes(program))
+
+
+def allowing(program: Program, growth: float) -> Program:
+    """For calls whose tensors are so much larger, unless it has places on the host for them."""
+    offloads = any(isinstance(task, Offload) for task in program.forward)
+    return replace(program, most_growth=1 if offloads else max(growth, 1))
 
 
 def for_optimizer(plan: Plan, model: nn.Module, optimizer: str) -> Plan:

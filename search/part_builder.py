@@ -9,7 +9,7 @@ from layerwise.mesh import Mesh
 from layerwise.plan import Plan
 from layerwise.plan.data import PlannedLayer
 from layerwise.program.tasks import Program
-from layerwise.search.builder import ProgramBuilder
+from layerwise.search.builder import ProgramBuilder, allowing
 from layerwise.search.memory.budget import Fitted, Fitter
 
 
@@ -34,7 +34,7 @@ class PartBuilder(ProgramBuilder):
             fitted = fitted if fitter.fits(fitted) else self._fitted(plain, fitter)
         fixed_bytes = plan.forecast.get("fixed_bytes", 0)
         most_growth = (self.budget.peak_bytes - fixed_bytes) / max(plan.peak_bytes - fixed_bytes, 1)
-        return self._finished(fitted, most_growth / (self._growth(graph)[0] or 1))
+        return allowing(self._finished(fitted), most_growth / (self._growth(graph)[0] or 1))
 
     def _growth(self, graph: Graph) -> tuple[float, list[PlannedLayer]]:
         """By how much its results are larger than planned, and the plan's rows for them."""

@@ -186,6 +186,11 @@ class Simulator:
             + constants.LIBRARY_BYTES[self.cluster.device.kind]
         )
 
+    def steady_bytes(self, program: Program) -> int:
+        """Those of the fixed bytes that a call's sizes have no part in."""
+        own = sum(sizes_of(program, program.graph.inputs)) + output_bytes(program, UNREAD_COPIES)
+        return self.fixed_bytes(program) - own - program.source.outside_bytes
+
     def memory(
         self, program: Program, absent: set[Slot], spans: Lifetimes | None = None
     ) -> tuple[int, NDArray[np.int64]]:

@@ -183,10 +183,11 @@ class Program:
     # As predicted, for the runtime to check against.
     peak_bytes: int = 0
     fixed_bytes: int = 0  # the part that lies outside the CUDA graphs' memory
+    steady_bytes: int = 0  # the part that is the same for a call of any size
     most_growth: float = 1  # the factor by which any tensor may be larger than the example's, within the budget
 
     def peak_at(self, growth: float) -> int:
-        return int(self.fixed_bytes + growth * (self.peak_bytes - self.fixed_bytes))
+        return int(self.steady_bytes + growth * (self.peak_bytes - self.steady_bytes))
 
     @property
     def given(self) -> dict[Value, Slot]:

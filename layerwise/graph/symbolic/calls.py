@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from layerwise.graph.symbolic.sizes import Sizes
 

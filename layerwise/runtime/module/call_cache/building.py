@@ -13,6 +13,7 @@ import torch
 from layerwise import _torch
 from layerwise.errors import CaptureError, LayerwiseError
 from layerwise.graph.capture import Upcoming, Within, capture
+from layerwise.graph.capture.selection import keys_for_call
 from layerwise.graph.ir import Graph
 from layerwise.graph.symbolic.resize import resized
 from layerwise.graph.symbolic.sizes import Sizes, checker
@@ -101,9 +102,10 @@ class Provider:
 
     def _graph(self, upcoming: Upcoming, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Graph | CaptureError:
         job, within = self.job, None if self.path is None else Within.of(self.model, self.path)
+        keys = keys_for_call(self.module, job.plan.options) if self.path is None else None
         try:
-            training = torch.is_grad_enabled()
-            return capture(self.module, args, kwargs, job.ranks.device, training, job.plan.compact, upcoming, within)
+            settings = job.ranks.device, torch.is_grad_enabled(), job.plan.compact
+            return capture(self.module, args, kwargs, *settings, upcoming, within, outputs=keys)
         except CaptureError as error:
             return CaptureError(str(error), error.failed)  # without the frames, which hold fake tensors
         finally:
