@@ -275,7 +275,7 @@ def changes_shapes(**plan):
             model.require_backward_grad_sync = step != 1
             model(mine(step, (samples, 2, 6, 4 + step % 2))).sin().sum().backward()
 
-    beside_ddp(loop, warns="shapes or modes differ", **plan)
+    beside_ddp(loop, **plan)
 
 
 def changes_precision_mid_run(**plan):

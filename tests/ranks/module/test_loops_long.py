@@ -22,7 +22,7 @@ from thinning import soak
 from torch import nn
 
 import layerwise
-from layerwise.runtime.module.call_cache import MOST_PROGRAMS
+from layerwise.runtime.module.call_cache import MOST_ENTRIES
 
 
 def perceptron():
@@ -46,13 +46,16 @@ def a_thousand_shapes():
             if step in (749, 999) and hasattr(model, "programs"):
                 counts.append((len(model.programs()), *held()))
 
-    beside_ddp(loop, perceptron, ((mine(0, (3, 5, 4)),),), warns="keep changing", strategy="model")
+    def fussy():
+        return Lambda(lambda m, x: m.net(x) * len(str(x.shape)), net=perceptron())  # no symbol can stand for a size
+
+    beside_ddp(loop, fussy, ((mine(0, (3, 5, 4)),),), warns="keep changing", strategy="model")
     return counts
 
 
 def test_a_thousand_shapes_stay_bounded(ranks):
     for (_, objects, size_bytes), (programs, more_objects, more_bytes) in ranks(1).run(a_thousand_shapes):
-        assert programs == MOST_PROGRAMS
+        assert programs == MOST_ENTRIES
         assert more_objects < objects + 500  # six programs were replaced, and only their layouts are remembered
         assert more_bytes <= size_bytes
 

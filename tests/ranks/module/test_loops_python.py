@@ -128,14 +128,15 @@ def an_attribute_changes_every_step(strategy):
             model.module.gain = 1 + step / 10
             train(model, 1)
 
-    beside_ddp(
-        loop, around(lambda m, x: m.net(x) * m.gain, gain=1), in_parts="keeps changing: 'gain'", strategy=strategy
-    )
+    model = beside_ddp(loop, around(lambda m, x: m.net(x) * m.gain, gain=1), strategy=strategy)
+    assert [program.calls for program in model.programs()] == [1, 11]
+    exact = around(lambda m, x: m.net(x) * len(str(m.gain)), gain=1)
+    beside_ddp(loop, exact, in_parts="keeps changing: 'gain'", strategy=strategy)
 
 
 def an_attribute_differs_by_rank(strategy):
     make = around(lambda m, x: m.net(x) * m.gain, gain=1 + rank())
-    beside_ddp(train, make, in_parts="different things on different ranks", strategy=strategy)
+    beside_ddp(train, make, strategy=strategy)
 
 
 def forward_changes_an_attribute(strategy):
@@ -225,7 +226,7 @@ def ranks_wire_the_same_layers_differently(strategy):
         terms = y.sin(), y.cos()
         return terms[rank()] - terms[1 - rank()]
 
-    beside_ddp(train, around(forward), in_parts="different things", strategy=strategy)
+    beside_ddp(train, around(forward), strategy=strategy)
 
 
 def ranks_make_their_tables_in_another_order(strategy):

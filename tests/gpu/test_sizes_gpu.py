@@ -1,0 +1,41 @@
+"""A symbolic program on a GPU: compiled once, and replayed for the sizes that come again."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import transformers
+from same_as_ddp import assert_close
+
+import layerwise
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def text(length):
+    ids = torch.randint(5, 256, (4, length), device="cuda")
+    mask = (torch.arange(length, device="cuda") < torch.tensor([[length], [9], [length - 1], [17]]).cuda()).long()
+    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+
+
+def test_lengths_share_one_compiled_program_and_those_that_come_again_are_replayed():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=256, num_hidden_layers=3, use_cache=False, **sizes)
+    module = transformers.LlamaForCausalLM(config).cuda()
+    plain = copy.deepcopy(module)
+    with warnings.catch_warnings(action="error", category=layerwise.FallbackWarning):
+        with torch.autocast("cuda", torch.bfloat16):
+            model = layerwise.parallelize(module, (), text(40), cluster="h100:1")
+        for step, length in enumerate([40, *[33, 64, 51, 128] * 3]):
+            call = {**text(length), "num_items_in_batch": 50 + step}
+            for each in (model, plain):
+                each.zero_grad()
+                with torch.autocast("cuda", torch.bfloat16):
+                    loss = each(**call).loss
+                loss.backward()
+            for (name, got), want in zip(module.named_parameters(), plain.parameters(), strict=True):
+                assert_close(got.grad, want.grad, f"gradient of {name} at length {length}", 5e-2)
+    assert [program.executor.fused for program in model.programs()] == [True, True]
+    assert model.measurements()["sizes"] == 4
