@@ -12,7 +12,7 @@ from torch import Tensor
 from layerwise import _torch
 from layerwise.errors import LayerwiseError
 from layerwise.runtime.module.accumulation import has_hooks
-from layerwise.runtime.module.call_cache.entries import Request
+from layerwise.runtime.module.call_cache.entries import CallRequest
 from layerwise.runtime.module.job import Job
 from layerwise.runtime.module.own.buffers import checksum
 from layerwise.runtime.module.own.draws import Way
@@ -45,7 +45,7 @@ class CallFlag(enum.IntEnum):
 class Intent:
     """What this rank means to do."""
 
-    request: Request | None
+    request: CallRequest | None
     tensors: list[Tensor]
     parameters: Sequence[Tensor]
     sync: bool

@@ -16,7 +16,7 @@ from layerwise.runtime.module.activations import Replayed, Stepped
 from layerwise.runtime.module.autograd_call import ProgramCall
 from layerwise.runtime.module.call_cache import Programs
 from layerwise.runtime.module.call_cache.building import Provider
-from layerwise.runtime.module.call_cache.entries import Entry, Request
+from layerwise.runtime.module.call_cache.entries import CallRequest, Entry
 from layerwise.runtime.module.handshake import Agreed, CallFlag
 from layerwise.runtime.module.job import Job
 from layerwise.runtime.module.own.draws import Draws, Way, cannot_repeat
@@ -45,7 +45,7 @@ class Server:
         self.provider = Provider(self.programs, path)
         self.compilations = 0
 
-    def intend(self, request: Request, tensors: list[Tensor], way: Way, earlier: Drawn | None) -> None:
+    def intend(self, request: CallRequest, tensors: list[Tensor], way: Way, earlier: Drawn | None) -> None:
         """Before the ranks agree. A call from an `earlier` one's random state goes the `way` that it went."""
         request.way = way
         if earlier is not None and self.job.cuts:
@@ -61,18 +61,23 @@ class Server:
         request.is_due = self._is_due(request, tensors)
 
     def provide(
-        self, request: Request, tensors: list[Tensor], args: Sequence[Any], kwargs: Mapping[str, Any], agreed: Agreed
+        self,
+        request: CallRequest,
+        tensors: list[Tensor],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        agreed: Agreed,
     ) -> None:
         """Collective."""
         self.provider.provide(request, args, kwargs, agreed.alike, bool(agreed.on_any & CallFlag.STEADY))
         request.is_due = self._is_due(request, tensors)
 
-    def run(self, request: Request, tensors: list[Tensor], sync: bool, agreed: Agreed, drawing: Hashable) -> Any:
+    def run(self, request: CallRequest, tensors: list[Tensor], sync: bool, agreed: Agreed, drawing: Hashable) -> Any:
         call = self.prepare(request, tensors, sync, agreed, drawing)
         return trees.unflatten(call.runner.skeleton(call.sizes), iter(call.run()))
 
     def prepare(
-        self, request: Request, tensors: list[Tensor], sync: bool, agreed: Agreed, drawing: Hashable
+        self, request: CallRequest, tensors: list[Tensor], sync: bool, agreed: Agreed, drawing: Hashable
     ) -> ProgramCall:
         """Collective. `drawing` tells calls apart that need not draw the same random numbers."""
         assert request.entry is not None and request.runner is not None
@@ -92,7 +97,7 @@ class Server:
         return call
 
     def _fastest(
-        self, request: Request, runner: Runner, given: dict[Value, Tensor], means: bool, agreed: Agreed
+        self, request: CallRequest, runner: Runner, given: dict[Value, Tensor], means: bool, agreed: Agreed
     ) -> tuple[Runner, Replayed | None]:
         job, records, captured = self.job, bool(agreed.on_all & CallFlag.RECORDS), None
         if request.is_due:
@@ -115,7 +120,7 @@ class Server:
         slot.wanted_at = job.pool.calls
         return runner, None if captured is None else Replayed(captured, slot, runner.executor.seeds, means)
 
-    def _is_due(self, request: Request, tensors: list[Tensor]) -> bool:
+    def _is_due(self, request: CallRequest, tensors: list[Tensor]) -> bool:
         if (runner := request.runner) is None or not request.may_replay:
             return False
         if runner.optimised:
@@ -133,7 +138,7 @@ class Server:
         return [t.shape for t in tensors] == self.job.setup.example_shapes and bool(runner.program.backward)
 
     def _capture_within_budget(
-        self, runner: Runner, given: dict[Value, Tensor], request: Request, index: int, means: bool
+        self, runner: Runner, given: dict[Value, Tensor], request: CallRequest, index: int, means: bool
     ) -> tuple[Runner, Captured | None]:
         """Measures what the graphs take, and plans the memory again if that is more than predicted and allowed."""
         job, world, limit_bytes = self.job, self.job.ranks.world, self.job.plan.memory_bytes

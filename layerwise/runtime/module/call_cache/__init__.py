@@ -14,8 +14,8 @@ from layerwise.errors import LayerwiseError
 from layerwise.graph.capture.fingerprint import digest
 from layerwise.graph.symbolic.calls import Numbers
 from layerwise.graph.symbolic.sizes import Sizes
-from layerwise.runtime.module.call_cache.entries import Entry, Holdings, Miss, Request
-from layerwise.runtime.module.call_cache.kinds import Description, Kind, holds_a_number, modes_of
+from layerwise.runtime.module.call_cache.entries import CallRequest, Entry, Miss, ModuleState
+from layerwise.runtime.module.call_cache.kinds import CallKind, Description, holds_a_number, modes_of
 from layerwise.runtime.module.job import Job
 from layerwise.runtime.module.runner import Runner
 from layerwise.runtime.split.tensor import SplitTensor
@@ -42,22 +42,22 @@ class Programs:
     def __init__(self, module: nn.Module, job: Job) -> None:
         self.module, self.job = module, job
         self.entries: list[Entry] = []  # the most recently used last
-        self.kinds: OrderedDict[Hashable, Kind] = OrderedDict()
+        self.kinds: OrderedDict[Hashable, CallKind] = OrderedDict()
         self.misses: OrderedDict[Hashable, Miss] = OrderedDict()
         self.calls = 0
         self._latest_miss: Hashable = None
 
-    def find(self, skeleton: Hashable, tensors: list[Tensor], ambient: Hashable, apart: frozenset[str]) -> Request:
+    def find(self, skeleton: Hashable, tensors: list[Tensor], ambient: Hashable, apart: frozenset[str]) -> CallRequest:
         self._count_call()
         key, numbers, dims = Description.of(skeleton, tensors, ambient, apart)
         known = self.kinds.pop(key, None)
-        kind = self.kinds[key] = known or Kind(digest(key), dims)
+        kind = self.kinds[key] = known or CallKind(digest(key), dims)
         if len(self.kinds) > MOST_KINDS:
             used = {entry.kind for entry in self.entries}
             del self.kinds[next(key for key, other in self.kinds.items() if other not in used)]
         kind.note(numbers)
         entry, sizes = self._entry_for(kind, numbers, sized=True)
-        request = Request(kind, numbers, apart, entry.held if entry else self._holdings(kind))
+        request = CallRequest(kind, numbers, apart, entry.held if entry else self._holdings(kind))
         if entry is None:
             self._miss(request)
             return request
@@ -69,13 +69,13 @@ class Programs:
             request.use(None)
         return request
 
-    def choose(self, request: Request, at_home: bool | None) -> None:
+    def choose(self, request: CallRequest, at_home: bool | None) -> None:
         """Gives it what there is of an entry and a program. Unless it stays `at_home`, no size can be a symbol."""
         sized = at_home is not False and not request.is_steady
         entry, sizes = self._entry_for(request.kind, request.numbers, sized)
         self.take(request, entry, sizes, at_home) if entry else request.use(None)
 
-    def _entry_for(self, kind: Kind, numbers: Numbers, sized: bool) -> tuple[Entry | None, Sizes]:
+    def _entry_for(self, kind: CallKind, numbers: Numbers, sized: bool) -> tuple[Entry | None, Sizes]:
         """One for these very sizes goes before a symbolic one, and that before a refusal."""
         own = (entry for entry in reversed(self.entries) if entry.kind is kind and (sized or not entry.is_sized))
         for entry in sorted(own, key=lambda entry: (entry.graph is None, entry.is_sized)):
@@ -83,19 +83,19 @@ class Programs:
                 return entry, sizes
         return None, ()
 
-    def take(self, request: Request, entry: Entry, sizes: Sizes, at_home: bool | None) -> None:
+    def take(self, request: CallRequest, entry: Entry, sizes: Sizes, at_home: bool | None) -> None:
         self.entries.append(self.entries.pop(self.entries.index(entry)))
         runners = (runner for runner in entry.runners if at_home in (None, runner.at_home) and runner.fits(sizes))
         request.use(entry, sizes, next(runners, None))
 
-    def _holdings(self, kind: Kind) -> Holdings:
+    def _holdings(self, kind: CallKind) -> ModuleState:
         refuse_new_parameters(self.module, self.job)
         parameters, modes = list(self.module.parameters()), modes_of(self.module)
         self.job.gradients.watch(parameters)
         trained = [(parameter.requires_grad, parameter.dtype) for parameter in parameters]
-        return Holdings(parameters, list(self.module.buffers()), modes, digest((kind.digest, trained, modes)))
+        return ModuleState(parameters, list(self.module.buffers()), modes, digest((kind.digest, trained, modes)))
 
-    def _miss(self, request: Request) -> None:
+    def _miss(self, request: CallRequest) -> None:
         kind, own = request.kind, [entry for entry in self.entries if entry.kind is request.kind]
         fitting = [entry for entry in own if entry.sizes_of(request.numbers) is not None]
         differences = list((fitting or own)[-1].guards.differences()) if own else []

@@ -19,7 +19,7 @@ from layerwise.graph.symbolic.resize import resized
 from layerwise.graph.symbolic.sizes import Sizes, checker
 from layerwise.program.cuts import parameter_blocks
 from layerwise.runtime.module.call_cache import Programs
-from layerwise.runtime.module.call_cache.entries import Entry, Request
+from layerwise.runtime.module.call_cache.entries import CallRequest, Entry
 from layerwise.runtime.module.call_cache.kinds import NO_SYMBOLS, ONLY_DIMS
 from layerwise.runtime.module.runner import Runner
 
@@ -36,7 +36,7 @@ class Provider:
         self.blocks: Mapping[str, Hashable] | None = None  # as rank 0 found them first, so that all buckets are alike
 
     def provide(
-        self, request: Request, args: Sequence[Any], kwargs: Mapping[str, Any], alike: bool, steady: bool
+        self, request: CallRequest, args: Sequence[Any], kwargs: Mapping[str, Any], alike: bool, steady: bool
     ) -> None:
         """Collective. Every rank's request gets a program, or else the same refusal. `alike` are their calls."""
         wishes: list[bool | None] = [True]
@@ -76,7 +76,9 @@ class Provider:
         rank, text = next((rank, own) for rank, own in enumerate(self.world.exchange("a forward call", text)) if own)
         return failure or LayerwiseError(f"{text} (on rank {rank})")
 
-    def _capture(self, request: Request, at_home: bool | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def _capture(
+        self, request: CallRequest, at_home: bool | None, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
         """With symbols for all that has varied, or failing that for less."""
         if request.entry is not None:
             return
@@ -115,7 +117,7 @@ class Provider:
         """The ranks of one replica send each other their draws, for which they need the sizes."""
         return self.job.plan.replicas == self.job.ranks.world.size or not any(layer.random for layer in graph.layers)
 
-    def _build(self, request: Request, at_home: bool | None) -> None:
+    def _build(self, request: CallRequest, at_home: bool | None) -> None:
         entry = request.entry
         if request.runner is not None or entry is None or entry.graph is None:
             return

@@ -12,12 +12,12 @@ from layerwise.graph.capture.guards.places import Guards
 from layerwise.graph.ir import Graph
 from layerwise.graph.symbolic.calls import Numbers, Varying
 from layerwise.graph.symbolic.sizes import Formula, Sizes, checker, mapped
-from layerwise.runtime.module.call_cache.kinds import Kind
+from layerwise.runtime.module.call_cache.kinds import CallKind
 from layerwise.runtime.module.own.draws import Way
 from layerwise.runtime.module.runner import Runner
 
 
-class Holdings(NamedTuple):
+class ModuleState(NamedTuple):
     """What the module has, for as long as an entry's guards hold."""
 
     parameters: Sequence[Tensor]
@@ -29,7 +29,7 @@ class Holdings(NamedTuple):
 class Entry:
     """It serves the calls of one kind whose numbers fit it, while the Python state that they read is unchanged."""
 
-    def __init__(self, kind: Kind, held: Holdings, varying: Varying, guards: Guards, found: Graph | str) -> None:
+    def __init__(self, kind: CallKind, held: ModuleState, varying: Varying, guards: Guards, found: Graph | str) -> None:
         self.kind, self.held, self.guards = kind, held, guards
         self.graph = found if isinstance(found, Graph) else None
         self.refusal = found if isinstance(found, str) else None
@@ -63,13 +63,13 @@ class Entry:
 
 
 @dataclass(eq=False)
-class Request:
+class CallRequest:
     """A call, and what this rank has to serve it."""
 
-    kind: Kind
+    kind: CallKind
     numbers: Numbers
     apart: frozenset[str]
-    held: Holdings
+    held: ModuleState
     entry: Entry | None = None
     runner: Runner | None = None
     sizes: Sizes = ()

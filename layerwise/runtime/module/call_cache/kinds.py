@@ -35,7 +35,7 @@ class Description(NamedTuple):
 
 
 @dataclass(eq=False)
-class Kind:
+class CallKind:
     digest: int  # the same on every rank
     dims: int
     seen: list[Numbers] = field(default_factory=list)  # the first call's, and the latest others

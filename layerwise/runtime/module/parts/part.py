@@ -16,7 +16,7 @@ from layerwise.graph.capture.guards.structure import ambient
 from layerwise.runtime.module import handshake
 from layerwise.runtime.module.accumulation import has_hooks
 from layerwise.runtime.module.autograd_call import ProgramCall
-from layerwise.runtime.module.call_cache.entries import Request
+from layerwise.runtime.module.call_cache.entries import CallRequest
 from layerwise.runtime.module.handshake import Agreed, CallFlag, Intent
 from layerwise.runtime.module.job import Job
 from layerwise.runtime.module.own.draws import Draws, Way, cannot_repeat, state_of
@@ -122,7 +122,7 @@ class Part(Server):
             tensors = [wholes.get(id(tensor), tensor) for tensor in tensors]
         return skeleton, tensors
 
-    def _drawing(self, request: Request, tensors: list[Tensor], course: Course) -> tuple[Any, Way]:
+    def _drawing(self, request: CallRequest, tensors: list[Tensor], course: Course) -> tuple[Any, Way]:
         """What tells this call's draws from others, and how they must be made. The request is readied for that."""
         drawing, way, earlier = None, Way.NEW, None
         if request.runner is None or request.runner.random:
@@ -134,13 +134,13 @@ class Part(Server):
         self.intend(request, tensors, way, earlier)
         return drawing, way
 
-    def _agree(self, want: Want, order: int, request: Request, course: Course, way: Way) -> Agreed | None:
+    def _agree(self, want: Want, order: int, request: CallRequest, course: Course, way: Way) -> Agreed | None:
         intent = Intent(request, [], [], course.sync, way, of_a_part=True)
         rows = self.passes.ask(want, order, handshake.offer(self.job, intent))
         return None if rows is None else handshake.conclude(self.job, intent, rows)
 
     def _prepare(
-        self, request: Request, tensors: list[Tensor], course: Course, agreed: Agreed, drawing: Any
+        self, request: CallRequest, tensors: list[Tensor], course: Course, agreed: Agreed, drawing: Any
     ) -> ProgramCall:
         """It gets the tensors without their history, which `checkpoint` may want to be rid of."""
         assert request.runner is not None

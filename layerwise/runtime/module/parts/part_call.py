@@ -18,7 +18,7 @@ from layerwise.graph.parts.interpret import interpret
 from layerwise.runtime.module import replay
 from layerwise.runtime.module.accumulation import has_hooks
 from layerwise.runtime.module.autograd_call import ProgramCall
-from layerwise.runtime.module.call_cache.entries import Request
+from layerwise.runtime.module.call_cache.entries import CallRequest
 from layerwise.runtime.module.own.draws import from_state, generator_of
 from layerwise.runtime.module.runner import Runner
 from layerwise.runtime.ranks.turns import Want
@@ -31,7 +31,7 @@ Found = list[Tensor | None]
 
 
 class PartCall:
-    def __init__(self, part: "Part", request: Request, call: ProgramCall, number: int, checkpointed: bool) -> None:
+    def __init__(self, part: "Part", request: CallRequest, call: ProgramCall, number: int, checkpointed: bool) -> None:
         """`number` counts the calls that all ranks have made together."""
         self.part, self.request, self.number, self.checkpointed = part, request, number, checkpointed
         self.runner: Runner = call.runner
