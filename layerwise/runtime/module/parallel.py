@@ -21,7 +21,8 @@ ASKED_BY = {
     DDP_IGNORES: WRAPPED_AGAIN.format("DistributedDataParallel"),
     "accepts_loss_kwargs": (
         "transformers' Trainer cannot train a parallel model: it would scale the loss for another model, wrap it in "
-        "DDP and save weights that do not load. Give the Trainer the plain model, or train in a loop of your own."
+        "DDP and save weights that do not load. "
+        "Give the plain model to `layerwise.integrations.transformers.Trainer`."
     ),
 }
 

@@ -25,8 +25,8 @@ from layerwise.runtime.split.whole import is_gathered
 from layerwise.units import format_bytes
 
 WRAPPED_AGAIN = (
-    "A parallel model takes DDP's place, so it cannot be wrapped in {} again. Give the plain model to whatever "
-    "wraps it, or call the parallel model in a loop of your own."
+    "A parallel model takes DDP's place, so it cannot be wrapped in {} again. Call it in a loop of your own, or "
+    "give the plain model to `layerwise.integrations`' `accelerate.Accelerator` or `lightning.Strategy`."
 )
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from layerwise._torch import (
     TO_COPY,
@@ -220,6 +221,8 @@ def _elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return _on_whole(op, args, kwargs)
     sharding = lead.sharding
     others = [tensor for tensor in tensors if not lines_up(tensor, sharding)]
+    if others and any(type(value) is DTensor for value in args):  # as peft's loader makes, on seeing a DTensor
+        return _elementwise(op, tuple(t.full_tensor() if type(t) is DTensor else t for t in args), kwargs)
     if any(t.ndim for t in others) and torch.broadcast_shapes(lead.shape, *(t.shape for t in others)) != lead.shape:
         return _on_whole(op, args, kwargs)
     numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, int | float | complex)]

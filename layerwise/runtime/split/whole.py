@@ -1,7 +1,7 @@
 """A parallel model's weights, whole again."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -68,7 +68,7 @@ def gathered(model: nn.Module) -> Iterator[nn.Module]:
     with torch.inference_mode(False):
         plain = [nn.Parameter(whole(p), p.requires_grad) if isinstance(p, SplitTensor) else p for p in stored]
     _share_buffers(buffers, ranks)
-    _swap(module, stored, plain)
+    swap_parameters(module, stored, plain)
     _gathered.append(module)
     try:
         yield module
@@ -78,7 +78,7 @@ def gathered(model: nn.Module) -> Iterator[nn.Module]:
         raise
     finally:
         _gathered.remove(module)
-        _swap(module, plain, stored)
+        swap_parameters(module, plain, stored)
     failures = ranks.world.agree("the end of gathered", (False,), patient=True)
     if failed := [rank for rank, (failure,) in enumerate(failures) if failure]:
         raise LayerwiseError(f"The block under `gathered` raised an exception on {name_ranks(failed)}.")
@@ -95,7 +95,7 @@ def _share_buffers(buffers: list[Tensor], ranks: Ranks) -> None:
             buffer.data.copy_(from_rank_0(buffer.data, ranks))
 
 
-def _swap(module: nn.Module, olds: list[nn.Parameter], news: list[nn.Parameter]) -> None:
+def swap_parameters(module: nn.Module, olds: Sequence[Tensor], news: Sequence[Tensor]) -> None:
     replacements = {id(old): new for old, new in zip(olds, news, strict=True)}
     for part in module.modules():
         parameters, _ = tensor_tables(part)

@@ -1,12 +1,16 @@
 """Each example learns on two ranks, under a plan that splits it."""
 
+import os
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torchvision
+from ways_in import as_launched
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
@@ -33,18 +37,35 @@ def test_segmentation(ranks):
     assert first == pytest.approx(second) and first[-1] < 0.7 * first[0]
 
 
-def fit(**arguments):
-    """The pool's ranks are already started, as they would be under torchrun."""
-    variables = {"TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    with mock.patch.dict("os.environ", variables):
-        return example("lightning_strategy", **arguments).state_dict()
+def launched(name, folder, **arguments):
+    result = as_launched(example, name, folder=folder, strategy="model", **arguments)
+    return result.state_dict() if isinstance(result, torch.nn.Module) else result
 
 
-def test_lightning_resumes_under_another_plan(ranks, tmp_path):
-    straight, _ = ranks(2).run(fit, epochs=2, folder=tmp_path / "straight", strategy="data")
-    half, _ = ranks(2).run(fit, epochs=1, folder=tmp_path / "halves", strategy="model")
-    (checkpoint,) = tmp_path.glob("halves/checkpoints/*.ckpt")
-    torch.testing.assert_close(torch.load(checkpoint)["state_dict"], half)
-    resumed, _ = ranks(2).run(fit, epochs=2, folder=tmp_path / "halves", resume=checkpoint, strategy="sharded")
-    for name, weight in straight.items():
-        assert (resumed[name] - weight).norm() < 0.02 * (half[name] - weight).norm()
+def test_lightning(ranks, tmp_path):
+    weights, _ = ranks(2).run(launched, "lightning_strategy", tmp_path, epochs=1)
+    (checkpoint,) = tmp_path.glob("checkpoints/*.ckpt")
+    torch.testing.assert_close(torch.load(checkpoint)["state_dict"], weights)
+
+
+def test_accelerate(ranks, tmp_path):
+    assert min(ranks(2).run(launched, "hf_accelerate", tmp_path, epochs=1)) > 0.6
+
+
+@pytest.mark.soak
+def test_trainer(ranks, tmp_path):
+    losses, _ = ranks(2).run(launched, "hf_trainer", tmp_path, steps=15)
+    assert losses[-1] < 0.8 * losses[0] and (tmp_path / "model.safetensors").exists()
+
+
+@pytest.mark.soak
+def test_an_unchanged_script_resumes(tmp_path):
+    def accuracies(epochs):
+        command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+        command += ["-m", "layerwise", "run", EXAMPLES / "unchanged.py", "--epochs", str(epochs)]
+        variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+        return subprocess.run(command, cwd=tmp_path, env=variables, check=True, stdout=subprocess.PIPE).stdout.split()
+
+    assert len(accuracies(1)) == 4
+    _, epoch, _, accuracy = accuracies(2)
+    assert epoch == b"2:" and float(accuracy) > 0.7
