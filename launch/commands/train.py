@@ -19,7 +19,7 @@ from layerwise.launch.training import pretrained, result
 from layerwise.launch.training.datasets import Data, digits, open_data
 from layerwise.launch.training.image_tree import some
 from layerwise.launch.training.images import ImageShape
-from layerwise.launch.training.trainer import Recipe, Trainer, small_cnn
+from layerwise.launch.training.trainer import Recipe, TrainingRun, small_cnn
 from layerwise.plan.text import printable
 from layerwise.runtime.ranks.groups import join, world
 from layerwise.runtime.split.whole import full_state_dict
@@ -112,7 +112,7 @@ def train(
     recipe = Recipe(
         image, size, epochs, optimizer, lr, seed, amp, channels_last, workers, checkpoint, save_every, from_trained
     )
-    accuracy = Trainer(parallel, dataset, recipe).run()
+    accuracy = TrainingRun(parallel, dataset, recipe).run()
     console.print(f"Test accuracy: {accuracy:.2%} on {sizes['test']:,} images")
     if output:
         state = full_state_dict(parallel)

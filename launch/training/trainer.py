@@ -58,7 +58,7 @@ class Recipe:
     from_trained: bool = False
 
 
-class Trainer:
+class TrainingRun:
     """Its whole state is the model, the optimizer and a count of samples, so it resumes on any number of ranks."""
 
     def __init__(self, model: ParallelModule, data: Data, recipe: Recipe) -> None:

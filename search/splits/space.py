@@ -15,7 +15,7 @@ from layerwise.graph.splits import to_labels
 from layerwise.mesh import Axes, Mesh
 from layerwise.program.build import Choices
 from layerwise.search.splits import candidates, strategies
-from layerwise.search.splits.strategies import Pins, Strategy
+from layerwise.search.splits.strategies import Narrowing, Pins
 
 Allowed = list[tuple[int, ...]]  # for each variable, positions among its candidates
 Picks = tuple[int, ...]  # for each variable, one position
@@ -124,7 +124,7 @@ class Space:
     def splits(self, variable: int) -> Sequence[Split]:
         return self.domains[variable].items
 
-    def allowed(self, strategy: Strategy, pinned: bool) -> Allowed:
+    def allowed(self, strategy: Narrowing, pinned: bool) -> Allowed:
         """What `strategy` leaves of each variable's candidates. With `pinned`, a pin overrules it."""
         pins, generator = self.pinned if pinned else {}, strategy.generator
         allowed: Allowed = []

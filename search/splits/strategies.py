@@ -21,7 +21,7 @@ NATURAL, ANY, SHARDED = (0,), (0, 1, 2), (2,)
 
 
 @dataclass(frozen=True)
-class Strategy:
+class Narrowing:
     # Sees a layer's candidates: the first is by sample, and `channel` is the position of the one by channel.
     splits: Callable[[Layer, Sequence[Split], int], Sequence[int]]
     storages: tuple[int, ...]
@@ -47,18 +47,18 @@ def one_weird_trick(layer: Layer, splits: Sequence[Split], channel: int) -> Sequ
     return follows(splits)
 
 
-def strategy(name: str) -> Strategy:
+def strategy(name: str) -> Narrowing:
     fixed = {
-        "auto": Strategy(lambda _, splits, __: range(len(splits)), ANY),
-        "data": Strategy(lambda *_: [0], NATURAL),
-        "sharded": Strategy(lambda *_: [0], SHARDED),
-        "model": Strategy(by_channel, NATURAL),
-        "owt": Strategy(one_weird_trick, NATURAL),
+        "auto": Narrowing(lambda _, splits, __: range(len(splits)), ANY),
+        "data": Narrowing(lambda *_: [0], NATURAL),
+        "sharded": Narrowing(lambda *_: [0], SHARDED),
+        "model": Narrowing(by_channel, NATURAL),
+        "owt": Narrowing(one_weird_trick, NATURAL),
     }
     kind, _, seed = name.partition(":") if isinstance(name, str) else ("", "", "")
     if kind == "random" and seed.isascii() and seed.isdigit():
         generator = random.Random(int(seed))
-        return Strategy(lambda _, splits, __: [generator.randrange(len(splits))], ANY, generator)
+        return Narrowing(lambda _, splits, __: [generator.randrange(len(splits))], ANY, generator)
     if not isinstance(name, str) or name not in fixed:
         raise LayerwiseError(f"Unknown strategy {name!r}. Use one of {', '.join(fixed)} or random:SEED.")
     return fixed[name]

@@ -8,7 +8,7 @@ from commands import write_mnist, write_models
 from typer.testing import CliRunner
 
 from layerwise.launch.commands.cli import app
-from layerwise.launch.training.trainer import Trainer
+from layerwise.launch.training.trainer import TrainingRun
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 def train(words, steps=None):
     """Stops as by Ctrl-C after so many `steps`."""
     torch.set_default_dtype(torch.float32)
-    step, taken = Trainer._step, []
+    step, taken = TrainingRun._step, []
 
     def counted(*args):
         if len(taken) == steps:
@@ -24,7 +24,7 @@ def train(words, steps=None):
         taken.append(1)
         return step(*args)
 
-    with mock.patch.object(Trainer, "_step", counted):
+    with mock.patch.object(TrainingRun, "_step", counted):
         return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False).exit_code
 
 

@@ -34,14 +34,14 @@ def test_the_default_run_reaches_97_percent(ranks):
 
 def interrupted(steps, *words):
     """Ctrl-C, just before a step."""
-    step, left = trainer.Trainer._step, iter(range(steps))
+    step, left = trainer.TrainingRun._step, iter(range(steps))
 
     def counted(*args):
         if next(left, None) is None:
             raise KeyboardInterrupt
         return step(*args)
 
-    with mock.patch.object(trainer.Trainer, "_step", counted):
+    with mock.patch.object(trainer.TrainingRun, "_step", counted):
         return layerwise(*words)
 
 

@@ -110,14 +110,14 @@ def test_weights_that_are_absent_or_cut():
 @pytest.mark.parametrize("flags", [(), ("--no-crop", "--no-mirror")])
 def test_the_description_gives_the_models_input(tmp_path, monkeypatch, flags):
     seen = {True: [], False: []}
-    track = trainer.Trainer._track
+    track = trainer.TrainingRun._track
 
     def watched(self, batches, title):
         for images, labels in track(self, batches, title):
             seen[title == "testing"].extend(images)
             yield images, labels
 
-    monkeypatch.setattr(trainer.Trainer, "_track", watched)
+    monkeypatch.setattr(trainer.TrainingRun, "_track", watched)
     data = photos(classes=("cat", "émeu"))
     outcome = layerwise("train", f"{write_models(tmp_path)}:net", "--data", data, "--input", "5x3x8x8", *QUICK, *flags)
     assert "Classes: cat, émeu" in outcome.out and "Skipped: 0 files" in outcome.out
