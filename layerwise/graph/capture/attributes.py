@@ -17,6 +17,7 @@ from layerwise.graph.capture.guards.reach import Reach
 from layerwise.graph.capture.tracer import Record, Tracer
 
 STOCK: Any = _torch.TensorBase
+STOCK_CONVERT: Callable[..., torch.nn.Module] = getattr(torch.nn.Module, _torch.CONVERT)
 
 
 def refusing(deed: str) -> Callable[..., None]:
@@ -76,10 +77,11 @@ def guarded(tracer: Tracer, reach: Reach) -> Iterator[None]:
         object.__setattr__(tensor, name, value)
 
     def convert(module: torch.nn.Module, change: Callable[[Tensor], Tensor], recurse: bool = True) -> torch.nn.Module:
-        """`self.layer.to(dtype)` changes nothing, most of the time."""
-        if any(change(tensor) is not tensor for tensor in (*module.parameters(recurse), *module.buffers(recurse))):
+        """`self.layer.to(dtype)` changes nothing, most of the time. A module that the call made may change."""
+        changed = [t for t in (*module.parameters(recurse), *module.buffers(recurse)) if change(t) is not t]
+        if any(id(tensor) in tracer.declared for tensor in changed):
             raise CaptureError("its forward converts a module's parameters or buffers")
-        return module
+        return STOCK_CONVERT(module, change, recurse) if changed else module
 
     watching = refusing("puts a hook on a tensor, or retains a gradient")
     attributes = {

@@ -221,6 +221,7 @@ def test_a_module_may_be_converted_to_what_it_is():
     with pytest.raises(CaptureError, match="converts a module"):
         capture(model, (torch.randn(2, 3),), {}, CPU)
     assert model.layer.weight.dtype == torch.float32
+    captured(lambda x: nn.BCELoss(torch.arange(3.0)).double()(x.sigmoid(), torch.ones_like(x)), torch.randn(3).double())
 
 
 REFUSED = {
