@@ -235,6 +235,7 @@ def make_plan(
         fuse=bool(options.fuse),
         compact=options.compact,
         streams=options.streams,
+        accumulate=options.accumulate,
         cluster=cluster.to_dict(),
         options={**asdict(options), "autocast": precision and str(precision).removeprefix("torch.")},
         memory_bytes=options.memory or cluster.device.memory_bytes,
@@ -281,6 +282,7 @@ def adopt(
             )
     require_room(plan.forecast.get("host_bytes", 0) * plan.cluster["per_node"])
     known = {**plan.options, "replicas": plan.replicas, "fragments": plan.fragments, "measure": chosen.measure}
+    known["accumulate"] = plan.accumulate
     for name in options.keys() - WITH_A_PLAN:
         if options[name] is not None and getattr(chosen, name) != known.get(name):
             raise LayerwiseError(f"The plan has settled `{name}` already. Leave the option out, or plan again with it.")

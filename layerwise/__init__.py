@@ -10,10 +10,11 @@ from layerwise.plan import Plan
 from layerwise.runtime.checkpoint import load, save
 from layerwise.runtime.ranks import restarts as _restarts
 from layerwise.runtime.split.whole import full_state_dict, gathered
+from layerwise.runtime.step.train import train_step
 
 __all__ = [
     "DistributedDataParallel", "FallbackWarning", "LayerwiseError", "Plan", "Rule", "Span", "check_rule", "find_plan",
-    "full_state_dict", "gathered", "load", "parallelize", "rule", "save",
+    "full_state_dict", "gathered", "load", "parallelize", "rule", "save", "train_step",
 ]  # fmt: skip
 
 _restarts.prepare()

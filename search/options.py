@@ -14,6 +14,7 @@ from layerwise.search.splits.candidates import MOST_SPLITS
 from layerwise.units import parse_bytes
 
 MOST_STREAMS = 16
+MOST_BATCHES = 2**20
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Options:
     fragments: int | None = None
     measure: bool | None = None
     candidates: int = MOST_SPLITS
+    accumulate: int = 1
     outputs: list[str | int] | None = None
 
     @staticmethod
@@ -54,7 +56,7 @@ class Options:
         for name, known in (("optimizer", tuple(OPTIMIZERS)), ("memory_policy", POLICIES)):
             if getattr(options, name) not in known:
                 raise LayerwiseError(f"Unknown {name} {getattr(options, name)!r}. Use one of {', '.join(known)}.")
-        for name in ("replicas", "streams", "fragments", "candidates", "memory"):
+        for name in ("replicas", "streams", "fragments", "candidates", "memory", "accumulate"):
             if name in values and (type(values[name]) is not int or values[name] < 1):
                 raise LayerwiseError(f"`{name}` must be a positive integer, not {values[name]!r}.")
         for name in ("fuse", "measure"):
@@ -62,6 +64,8 @@ class Options:
                 raise LayerwiseError(f"`{name}` must be True or False, not {values[name]!r}.")
         if (options.streams or 0) > MOST_STREAMS:
             raise LayerwiseError(f"`streams` can be at most {MOST_STREAMS}, not {options.streams}.")
+        if options.accumulate > MOST_BATCHES:
+            raise LayerwiseError(f"`accumulate` can be at most {MOST_BATCHES}, not {options.accumulate}.")
         if ranks % (options.replicas or 1):
             raise LayerwiseError(
                 f"`replicas` is {options.replicas}, which does not divide the {ranks} ranks. Use a divisor."

@@ -91,7 +91,8 @@ def lane_of(task: Task) -> str:
 
 
 class Simulator:
-    def __init__(self, timing: Timing, optimizer: str) -> None:
+    def __init__(self, timing: Timing, optimizer: str, accumulate: int = 1) -> None:
+        self.accumulate = accumulate
         self.timing, self.optimizer, self.cluster = timing, OPTIMIZERS[optimizer], timing.links.cluster
         if self.cluster.device.kind == "cuda":  # the graphs keep their memory while the optimizer steps
             self.optimizer = self.optimizer._replace(state=self.optimizer.state + self.optimizer.scratch, scratch=0)
@@ -112,8 +113,20 @@ class Simulator:
         return traffic * size_bytes / self.timing.compute.bytes_per_second
 
     def run(self, program: Program) -> Forecast:
+        """Of a step with several batches, the events are those of the last."""
+        step = self._run_batch(program, is_last=True)
+        if self.accumulate > 1:
+            earlier = self._run_batch(program, is_last=False)
+            for name in ("step_seconds", "bytes_sent", "network_bytes", "waiting_seconds"):
+                setattr(step, name, getattr(step, name) + (self.accumulate - 1) * getattr(earlier, name))
+        return step
+
+    def _run_batch(self, program: Program, is_last: bool) -> Forecast:
+        """Only the last takes the gradients' means, and is followed by the optimizer."""
         cluster, tasks, repeats = self.cluster, program.tasks, Repeats(program)
         seconds, absent = self.timing.of(program)
+        skipped = {task for task in tasks if isinstance(task, Mean)} if not is_last else set()
+        seconds = seconds | dict.fromkeys(skipped, 0.0) if skipped else seconds
         on_gpu = cluster.device.kind == "cuda"
         # A GPU's host runs ahead of it, which hides the ranks' agreement unless that outlasts the step.
         agreement = cluster.host_latency_seconds * (cluster.ranks > 1)
@@ -123,7 +136,8 @@ class Simulator:
         traffic = 2 * output_bytes(program, 1) + 2 * input_bytes(program) * on_gpu
         loss = constants.LOSS_KERNELS * cluster.device.kernel_seconds + traffic / self.timing.compute.bytes_per_second
         launches = cluster.device.kernel_seconds * gradients * constants.OPTIMIZER_KERNELS[cluster.device.kind]
-        callers = {"forward": ("loss", loss), "backward": ("optimizer", self.optimizer_seconds(trained) + launches)}
+        update = (self.optimizer_seconds(trained) + launches) * is_last
+        callers = {"forward": ("loss", loss), "backward": ("optimizer", update)}
         events: list[Event] = []
         for phase, (start, stop) in zip(program.phases, places_of_phases(program), strict=True):
             owed = repeats.owed(start, stop, seconds.__getitem__)
@@ -140,7 +154,10 @@ class Simulator:
         peak = max(int(memory.max(initial=fixed)), fixed + trained * self.optimizer.scratch)
         copies_of = {slot: repeats.copies(position) for position in repeats.at for slot in tasks[position].writes}
         host = sum(t.writes[0].size_bytes * copies_of.get(t.reads[0], 1) for t in tasks if isinstance(t, Offload))
-        sent, network = (cluster.ranks * repeats.total(own) for own in (self.timing.bytes_sent, self._network_bytes))
+        sent, network = (
+            cluster.ranks * repeats.total(lambda task, own=own: 0 if task in skipped else own(task))  # type: ignore[misc]
+            for own in (self.timing.bytes_sent, self._network_bytes)
+        )
         totals = int(sent), int(network), host, line.waiting_seconds, fixed
         python = on_gpu * (constants.PYTHON_SECONDS + constants.PYTHON_PARAMETER_SECONDS * gradients)
         return Forecast(max(*line.free.values(), agreement), peak, *totals, python, events, memory)
@@ -157,7 +174,7 @@ class Simulator:
                 timed.append(Timed(position, lane, seconds[task] * self.stream_gain, after))
                 continue
             lost = 0.0
-            if isinstance(task, Collective):
+            if isinstance(task, Collective) and seconds[task]:
                 lost = cluster.cpu_seconds_per_call + self.timing.bytes_sent(task) * cluster.cpu_seconds_per_byte
                 lost += self.timing.fault_seconds(task)
             timed.append(Timed(position, lane, seconds[task], after, lost))
@@ -239,8 +256,8 @@ class Simulator:
         return totals
 
 
-def simulator_for(cluster: Cluster, mesh: Mesh, fused: bool, optimizer: str) -> Simulator:
-    return Simulator(Timing(ComputeModel(cluster.device, fused), LinkModel(cluster, mesh)), optimizer)
+def simulator_for(cluster: Cluster, mesh: Mesh, fused: bool, optimizer: str, accumulate: int = 1) -> Simulator:
+    return Simulator(Timing(ComputeModel(cluster.device, fused), LinkModel(cluster, mesh)), optimizer, accumulate)
 
 
 def windows(jobs: list[Activity]) -> list[list[Activity]]:

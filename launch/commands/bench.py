@@ -129,6 +129,8 @@ def race(
     with source.autocast(device):
         parallel = job.wrap(plain, source.example(device), options)
     plan, optimizer = parallel.plan, job.optimizer_name(parallel, options)
+    if plan.accumulate > 1:
+        raise LayerwiseError("`bench` times one batch a step. Plan again without --accumulate.")
     call, keys = source.example(device, parallel.replica), plan.options.get("outputs")
 
     def warm_up(entrant: Entrant, model: nn.Module, start: float) -> None:

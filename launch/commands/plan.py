@@ -24,6 +24,7 @@ def plan(
     source: Source,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the plan.")] = None,
     as_json: flags.AsJson = False,
+    accumulate: Annotated[int | None, typer.Option(metavar="N", help="A replica's batches in a step.")] = None,
     *,
     options: dict[str, Any],
 ) -> None:
@@ -34,7 +35,7 @@ def plan(
     options["cluster"] = load_cluster(options["cluster"])
     model, call = source.build("meta"), source.example("meta")
     with source.autocast("cpu"):
-        found = find_plan(model, *call, **options)
+        found = find_plan(model, *call, accumulate=accumulate, **options)
     seconds = time.perf_counter() - clock.STARTED  # with the imports and the building of the model
     found = replace(found, source=source.to_dict(), search={**found.search, "total_seconds": seconds})
     if output:

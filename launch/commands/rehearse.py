@@ -56,6 +56,8 @@ def rehearse(
     plan = Plan.load(plan_file)
     if not plan.source:
         raise LayerwiseError(f"{plan_file} does not name its model. Make it with `layerwise plan -o`.")
+    if plan.accumulate > 1:
+        raise LayerwiseError("A rehearsal runs one batch a step. Plan again without --accumulate.")
     source = Source.from_dict(plan.source).confirmed(model)
     on_gpu = plan.cluster["device"]["kind"] == "cuda"
     if on_gpu and not torch.cuda.is_available():

@@ -158,7 +158,9 @@ def memory(plan: Plan) -> Drawing:
 
 
 def _end_seconds(plan: Plan) -> float:
-    return float(max([plan.step_seconds, 1e-9, *(event[3] for event in plan.forecast.get("timeline", ()))]))
+    return float(
+        max([plan.step_seconds / plan.accumulate, 1e-9, *(event[3] for event in plan.forecast.get("timeline", ()))])
+    )
 
 
 def _x(seconds: float, end_seconds: float) -> float:

@@ -123,7 +123,8 @@ def explore(plan: Plan, model: nn.Module, batches: ScaledCall) -> WhatIf:
             return Case(name, machines.ranks, found.fallback)
         data = found.baselines.get("data")
         data_seconds = data["step_seconds"] if data and plan_text.fits(found, data) else None
-        own = Case(name, machines.ranks, None, replicas * factor, found.step_seconds, found.peak_bytes, data_seconds)
+        count = replicas * factor * plan.accumulate
+        own = Case(name, machines.ranks, None, count, found.step_seconds, found.peak_bytes, data_seconds)
         splits = {layer["name"]: layer["split"] for layer in first.layers}
         changed = sum(layer["split"] != splits.get(layer["name"]) for layer in found.layers)
         return replace(own, changed_layers=changed if machines.ranks == plan.ranks else None)

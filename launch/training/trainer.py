@@ -19,6 +19,7 @@ from layerwise.launch.training.datasets import PADDING, Batches, Data, mix
 from layerwise.launch.training.images import ImageShape
 from layerwise.runtime.checkpoint import has_checkpoint, load, save
 from layerwise.runtime.module.parallel import ParallelModule
+from layerwise.runtime.step.train import train_step
 
 RATES = {"adamw": 1e-3, "momentum": 0.05, "sgd": 0.1}
 WARM_UP = 0.05  # of the whole run
@@ -68,6 +69,7 @@ class TrainingRun:
         self.optimizer = job.make_optimizer(recipe.optimizer, model, self.rate)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=recipe.amp == "fp16")
         self.loss = nn.CrossEntropyLoss(ignore_index=PADDING, reduction="sum", label_smoothing=LABEL_SMOOTHING)
+        self.step = train_step(model, self.optimizer, self._loss)
         self.count = len(data.train.labels)
         self.seen = 0  # samples, over all epochs
         self.identity: dict[str, Any] = {"data": data.name, "training images": self.count, "--seed": recipe.seed}
@@ -108,16 +110,21 @@ class TrainingRun:
         self._seed()
         for group in self.optimizer.param_groups:  # a linear warm-up, then half a cosine
             group["lr"] = self.rate * min(done / WARM_UP, 1) * (1 + math.cos(math.pi * done)) / 2
-        with autocast(self.recipe.amp, self.device):
-            heads = self._heads(self.model(images))
-        losses: list[Tensor] = [self.loss(head.float(), labels) for head in heads]
-        first, *others = losses
-        # Dividing by the full batch gives the samples of a short one the same weight as all others.
-        self.scaler.scale((first + AUXILIARY_WEIGHT * sum(others)) / self.recipe.batch).backward()
+        if not self.scaler.is_enabled():
+            return self.step([(images, labels)]) * self.recipe.batch
+        loss = self._loss(self.model, (images, labels))
+        self.scaler.scale(loss).backward()
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
-        return first.detach()
+        return loss.detach() * self.recipe.batch
+
+    def _loss(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
+        with autocast(self.recipe.amp, self.device):
+            heads = self._heads(model(batch[0]))
+        losses: list[Tensor] = [self.loss(head.float(), batch[1]) for head in heads]
+        # Dividing by the full batch gives the samples of a short one the same weight as all others.
+        return (losses[0] + AUXILIARY_WEIGHT * sum(losses[1:])) / self.recipe.batch
 
     def _seed(self) -> None:
         """A step's draws, such as dropout's, depend on its place in the run and not on where the job started."""

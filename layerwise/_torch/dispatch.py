@@ -39,6 +39,7 @@ wrapper_tensor = torch.Tensor._make_wrapper_subclass
 copy_all = torch._foreach_copy_
 norms = torch._foreach_norm
 add_to_all = torch._foreach_add_
+divide_all = torch._foreach_div_
 zero_all = torch._foreach_zero_
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 WEIGHT_NORM = torch.ops.aten._weight_norm.default

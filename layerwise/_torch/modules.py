@@ -176,3 +176,20 @@ def call_around(
 def is_compiled(module: torch.nn.Module) -> bool:
     """Whether `torch.compile` has wrapped it."""
     return "_orig_mod" in module._modules
+
+
+def add_nameless(outer: torch.nn.Module, inner: torch.nn.Module) -> None:
+    """All that `inner` has is then named in `outer` as it is in `inner`. `add_module` refuses the empty name."""
+    outer._modules[""] = inner
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether anything but a scheduler or layerwise sees its steps."""
+    everyones = sys.modules["torch.optim.optimizer"]
+    hooks = [*everyones._global_optimizer_pre_hooks.values(), *everyones._global_optimizer_post_hooks.values()]
+    step = vars(optimizer).get("step")
+    is_wrapped = step is not None and not (
+        hasattr(step, "_wrapped_by_lr_sched") and step.__code__.co_filename.startswith(torch.__path__[0])
+    )
+    foreign = any(not getattr(hook, "__module__", "").startswith("layerwise.") for hook in hooks)
+    return foreign or is_wrapped or bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)

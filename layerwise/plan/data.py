@@ -126,6 +126,7 @@ class _SavedOptions(TypedDict, total=False):
     streams: Count | None
     fragments: Count | None
     candidates: Count | None
+    accumulate: Count | None
     memory: Bytes | None
     host_memory: Bytes | None
     fuse: Flag | None
@@ -178,6 +179,7 @@ class PlanData:
     compact: Flag = False
     streams: Annotated[int, whole(1, LIMIT_STREAMS)] | None = None  # None: timed on the device
     fragments: Count = 1
+    accumulate: Count = 1  # the batches of a replica that a step covers
     light_fragments: Flag = False
     interiors: Flag = False
     fallback: Text | None = None  # why the model cannot be captured whole

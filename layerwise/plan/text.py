@@ -190,6 +190,7 @@ def verdict(plan: PlanData) -> str:
         cause = printable(str(plan.fallback).rstrip("."))
         return f"The model cannot be captured, even in part, so it runs eagerly and its time is not predicted: {cause}."
     opening = f"Simulated: {format_seconds(plan.step_seconds)} a step"
+    opening += f" of {plan.accumulate} batches" * (plan.accumulate > 1)
     data = plan.baselines.get("data")
     if plan.ranks == 1 or not data:
         return f"{opening}, with a peak of {format_bytes(plan.peak_bytes)}."

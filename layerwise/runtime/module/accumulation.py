@@ -139,8 +139,11 @@ class Gradients:
 
     def can_be_set(self, parameters: Sequence[Tensor]) -> bool:
         """Whether autograd would do nothing with their gradients but add them to `.grad`, on any rank."""
-        own_hooks = int(self.splits or self.ranks.world.size > 1)
-        return not (self.hooked or self._pass.whole) and _torch.accumulate_plainly(parameters, own_hooks)
+        return not (self.hooked or self._pass.whole) and self.accumulate_plainly(parameters)
+
+    def accumulate_plainly(self, parameters: Sequence[Tensor]) -> bool:
+        """The same, on this rank."""
+        return _torch.accumulate_plainly(parameters, hooks=int(self.splits or self.ranks.world.size > 1))
 
     def note(self, unreduced: Iterable[tuple[Tensor, Axes]]) -> None:
         """For a program's backward that skipped its means. Some gradients reach `.grad` only when the pass ends."""

@@ -103,3 +103,8 @@ class ParallelModule(nn.Module):
     def programs(self) -> list[Runner]:
         """The programs built so far, the parts' first, and of each module the most recently used last."""
         return [runner for server in self._router.servers() for runner in server.programs.runners()]
+
+
+def router_of(model: ParallelModule) -> Router | None:
+    """None until the model has a plan."""
+    return vars(model).get("_router")

@@ -1,5 +1,6 @@
 """Takes each call of a parallel model: the ranks agree on it, and it goes to one program or runs in parts."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,7 @@ class Router:
         self.module, self.job, self.plan, self.ranks = module, job, job.plan, job.ranks
         self.buffers, self.draws = Buffers(job.ranks), Draws()
         self.server = Server(module, job, self.draws)
+        self.steps: weakref.WeakSet[Server] = weakref.WeakSet()  # those of `train_step`
         self.eager, self._was_whole = EagerModel(module, job), False
         self.noticeboard = Noticeboard(job.gradients.passes.name, self.buffers)
 
@@ -42,6 +44,8 @@ class Router:
         job, programs, many, own_arguments = self.job, self.server.programs, self.ranks.world.size > 1, (args, kwargs)
         if is_gathered(self.module):
             return self.module(*args, **kwargs)
+        if _torch.in_fake_mode():
+            raise CaptureError("it calls a parallel model")
         if job.splits and _torch.inside_ddp():  # as part of a larger module
             raise LayerwiseError(WRAPPED_AGAIN.format("DistributedDataParallel"))
         tensors: list[Tensor] = []
@@ -100,7 +104,7 @@ class Router:
         return output
 
     def servers(self) -> list[Server]:
-        return [*self.eager.parts.values(), self.server]
+        return [*self.eager.parts.values(), self.server, *self.steps]
 
     def _evaluate_alone(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if self.buffers.due:

@@ -14,6 +14,7 @@ from layerwise import _torch
 STANDARD = (f"{sysconfig.get_path('stdlib')}/", "<frozen ")
 INSTALLED = tuple(f"{folder}/" for folder in (*site.getsitepackages(), site.getusersitepackages()))
 PACKAGES = (f"{Path(__file__).parents[3]}/", _torch.FOLDER)  # wherever they are
+WITH_LOSS = str(Path(__file__).with_name("with_loss.py"))
 
 # These parts of torch hold users' settings. The rest is machinery.
 TORCH_WITH_SETTINGS = ("__init__.py", "ao/", "backends/", "distributions/", "nn/", "optim/", "utils/data/")
@@ -53,7 +54,7 @@ def origin_of(filename: str) -> Origin:
             else Origin.MACHINERY
         )
     if filename.startswith(PACKAGES):
-        return Origin.MACHINERY
+        return Origin.READ if filename == WITH_LOSS else Origin.MACHINERY
     if filename.startswith(INSTALLED) or not filename.startswith(STANDARD):
         return Origin.READ
     inner = filename.removeprefix(STANDARD[0]).removeprefix(STANDARD[1])

@@ -1,0 +1,1 @@
+"""`train_step`: a whole training step."""

@@ -1,0 +1,210 @@
+"""`train_step` beside the loop that defines it, which runs on the same parallel model's twin."""
+
+import copy
+import io
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+from same_as_ddp import Lambda, assert_close, batch, loss_of, rank, small_cnn, wrap
+from small_models import mlp
+from torch import nn, optim
+
+import layerwise
+from layerwise.runtime.split.tensor import whole
+from layerwise.runtime.step import update
+
+SHAPE = (5, 3, 14, 10)
+OPTIMIZERS = {
+    "adamw": lambda p: optim.AdamW(p, 0.01, eps=1e-4),
+    "amsgrad": lambda p: optim.Adam(p, 0.01, eps=1e-4, weight_decay=0.1, amsgrad=True, maximize=True),
+    "fused": lambda p: optim.AdamW(p, torch.tensor(0.01), eps=1e-4, fused=True),
+    "sgd": lambda p: optim.SGD(p, 0.01, weight_decay=0.1),
+    "nesterov": lambda p: optim.SGD([{"params": p[:3], "lr": 0.02}, {"params": p[3:]}], 0.01, 0.9, nesterov=True),
+    "rmsprop": lambda p: optim.RMSprop(p, 1e-3, eps=1e-4),
+    "some parameters": lambda p: optim.AdamW(p[2:], 0.01, eps=1e-4),
+}
+FUSED = {"adamw", "amsgrad", "fused", "sgd", "nesterov"}
+
+
+def plain_loss(model, x):
+    return loss_of(model(x)) + 0.1 * next(model.parameters()).square().sum()
+
+
+def defining_loop(model, optimizer, loss, max_norm):
+    def step(batches):
+        losses = [loss(model, x) for x in batches]
+        (sum(losses) / len(batches)).backward()
+        step.grad_norm = max_norm and nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+        return sum(losses).detach() / len(batches)
+
+    return step
+
+
+def compare(kind="adamw", max_norm=0.5, loss=plain_loss, between=None, device="cpu", make=small_cnn, **options):
+    """Returns the model that took `train_step`'s steps, and whether any had a fused update."""
+    torch.manual_seed(0)
+    with warnings.catch_warnings(), mock.patch.object(update, "fused_step", wraps=update.fused_step) as fused:
+        warnings.simplefilter("error", layerwise.FallbackWarning)
+        warnings.filterwarnings("error", ".*lr_scheduler.step")
+        model = wrap(make().to(device, memory_format=torch.channels_last), batch(0, SHAPE, device), **options)
+        twin, seen = copy.deepcopy(model), []
+        for each in (model, twin):
+            optimizer = OPTIMIZERS[kind](list(each.parameters()))
+            schedule, results = optim.lr_scheduler.ExponentialLR(optimizer, 0.5), []
+            maker = layerwise.train_step if each is model else defining_loop
+            step = each.step = maker(each, optimizer, loss, max_norm=max_norm)
+            for number, count in enumerate((2, 1, 3, 2)):
+                if between:
+                    between(each, optimizer, number)
+                seeds = (100 * number + 10 * index + each.replica for index in range(count))
+                results += [step([batch(seed, SHAPE, device) for seed in seeds]), step.grad_norm]
+                schedule.step()
+            states = [value for state in optimizer.state_dict()["state"].values() for value in state.values()]
+            seen.append([*results, *each.parameters(), *each.buffers(), *states])
+    for index, (got, want) in enumerate(zip(*seen, strict=True)):
+        assert_close(got, want if want is None else whole(want.detach()), index, 1e-7)
+    return model, fused.called
+
+
+def as_one_program(model):
+    return [
+        len(runner.program.outputs) == 1 and not runner.program.graph.outputs[0].shape for runner in model.programs()
+    ]
+
+
+@pytest.fixture(autouse=True)
+def in_float64():
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(("kind", "max_norm"), [*((kind, 0.5) for kind in OPTIMIZERS), ("adamw", None)])
+def test_each_optimizer_gives_the_loops_result(kind, max_norm):
+    model, fused = compare(kind, max_norm)
+    assert as_one_program(model) == [True]
+    assert fused == (kind in FUSED)
+
+
+def on_ranks(kind, **options):
+    model, fused = compare(kind, **options)
+    assert as_one_program(model) == [True] and fused
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("adamw", {"strategy": "data"}),
+        ("nesterov", {"strategy": "sharded"}),
+        ("amsgrad", {"strategy": "random:1"}),
+        ("adamw", {"strategy": "random:2", "replicas": 1}),
+    ],
+    ids=str,
+)
+def test_each_plan_gives_the_loops_result(ranks, kind, options):
+    ranks(2).run(on_ranks, kind, **options)
+
+
+def through_data(model, optimizer, number):
+    next(model.parameters()).data.mul_(0.9)
+
+
+def reloads(model, optimizer, number):
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+
+
+def freezes(model, optimizer, number):
+    list(model.parameters())[2].requires_grad_(number != 1)
+
+
+def leaves_gradients(model, optimizer, number):
+    loss_of(model(batch(7))).backward()
+    last = list(model.parameters())[-1]
+    last.grad = torch.ones_like(last)
+
+
+def hooks_a_parameter(model, optimizer, number):
+    if number == 2:
+        list(model.parameters())[-1].register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+
+
+@pytest.mark.parametrize("between", [through_data, reloads, freezes, leaves_gradients, hooks_a_parameter])
+def test_what_the_loop_does_between_steps_is_seen(between):
+    compare(between=between)
+
+
+def test_a_hook_on_the_optimizer_sees_the_gradients():
+    def flip(optimizer, *_):
+        optimizer.param_groups[0]["params"][-1].grad.neg_()
+
+    compare(between=lambda model, optimizer, number: number == 2 and optimizer.register_step_pre_hook(flip))
+
+
+def test_a_loss_that_cannot_be_captured_runs_as_the_loop():
+    log = []
+
+    def loss(model, x):
+        log.append(loss_of(model(x)))
+        return log[-1] * (1 + (log[-1].item() > 0))
+
+    assert as_one_program(compare(loss=loss)[0]) == [False]
+    assert len(log) == 2 * 8
+
+
+def test_a_loss_may_close_over_the_model_and_have_parameters_of_its_own():
+    torch.manual_seed(0)
+    model, scale = wrap(small_cnn(), batch(0)), nn.Parameter(torch.ones(()))
+    optimizer = optim.SGD([*model.parameters(), scale], 0.1)
+    want = loss_of(copy.deepcopy(model)(batch(1))).detach()
+    assert_close(
+        layerwise.train_step(model, optimizer, lambda _, x: scale * loss_of(model(x)))([batch(1)]), want, "loss"
+    )
+    assert_close(scale, 1 - 0.1 * want, "the loss's own parameter")
+
+
+def test_a_number_that_the_loss_reads_is_followed():
+    weight = [1.0]
+    compare(loss=lambda model, x: weight[0] * loss_of(model(x)), between=lambda *a: weight.__setitem__(0, 1.0 + a[2]))
+
+
+def counts_differ():
+    model = wrap(small_cnn(), batch(0))
+    step = layerwise.train_step(model, optim.SGD(model.parameters(), 0.1), plain_loss)
+    with pytest.raises(layerwise.LayerwiseError, match="1 to 2 batches"):
+        step([batch(1)] * (1 + rank()))
+
+
+def test_bad_arguments_are_named(ranks):
+    ranks(2).run(counts_differ)
+    model = wrap(Lambda(lambda m, x: m.a(x), a=nn.Linear(10, 2)), batch(0))
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    for message, call in {
+        "not a Lambda": lambda: layerwise.train_step(model.module, optimizer, plain_loss),
+        "an optimizer": lambda: layerwise.train_step(model, plain_loss, optimizer),
+        "max_norm": lambda: layerwise.train_step(model, optimizer, plain_loss, max_norm=-1),
+        "one batch or more": lambda: layerwise.train_step(model, optimizer, plain_loss)([]),
+        r"step\(\[batch\]\)": lambda: layerwise.train_step(model, optimizer, plain_loss)(batch(0)),
+    }.items():
+        with pytest.raises(layerwise.LayerwiseError, match=message):
+            call()
+
+
+def test_a_plan_for_several_batches_reduces_and_updates_once():
+    one, four = (
+        layerwise.find_plan(*mlp([512] * 5, 64), cluster="cpu:2", strategy="data", accumulate=n) for n in (1, 4)
+    )
+    assert (four.accumulate, four.bytes_sent, four.peak_bytes) == (4, one.bytes_sent, one.peak_bytes)
+    assert one.step_seconds < four.step_seconds < 4 * one.step_seconds
+    assert layerwise.Plan.from_dict(four.to_dict()) == four
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("kind", ["adamw", "fused", "nesterov"])
+def test_steps_replay_on_a_gpu(kind):
+    model, fused = compare(kind, device="cuda")
+    assert fused and model.measurements()["kernels"]
