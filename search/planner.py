@@ -43,7 +43,8 @@ def choose(setting: Setting) -> Outcome:
     if data := _data_if_as_good(setting, best, baselines["data"], notes):
         best, fragment_seconds = with_fragments(setting, data, notes)
     short, best = best, in_full(setting, best)
-    if best is not short and not setting.fitter.fits(best.fitted):  # the estimate was too low
+    as_estimated = setting.fitter.fits(best.fitted) and best.seconds <= (1 + MODEL_ERROR) * short.seconds
+    if best is not short and not as_estimated:
         return choose(replace(setting, shortener=None, candidates={}))
     baselines = {name: best if own is short and not best.fitted.tight else own for name, own in baselines.items()}
     baselines = {name: with_streams_memory(setting, own) for name, own in baselines.items()}

@@ -73,7 +73,8 @@ def save_masks(graph: Graph) -> None:
 def sign(layers: list[Layer]) -> None:
     signatures: dict[Hashable, int] = {}
     for layer in layers:
-        key = layer.describe(), layer.autograd, tuple(layer.rule.sizes.items())
+        results = tuple([(value.shape, value.dtype, value.shared) for value in layer.results])
+        key = layer.describe(), results, layer.autograd, tuple(layer.rule.sizes.items())
         layer.signature = signatures.setdefault(key, len(signatures))
 
 

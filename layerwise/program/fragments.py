@@ -21,7 +21,7 @@ from torch import Tensor
 from layerwise.graph.factors import Rule
 from layerwise.graph.ir import Autograd, Graph, Layer, Value
 from layerwise.graph.layout import Layout, cut, home
-from layerwise.graph.local import Function, Placed, Spans, batch_factor, operand_spans, result_spans
+from layerwise.graph.local import Function, Placed, Spans, Split, batch_factor, operand_spans, result_spans
 from layerwise.program.routes import route
 
 Lengths = tuple[int, ...]
@@ -109,6 +109,7 @@ class Pipeline:
         self.made: dict[Value, tuple[int, list[Value]]] = {}  # results that exist only as fragments
         self.pieces: dict[tuple[Value, int, Lengths], list[Value]] = {}
         self.joined: dict[tuple[Value, Layout, Layout], Value] = {}
+        self.first_shrunk: dict[tuple[int, int, Split, int], Placed] = {}
 
     def layout(self, value: Value) -> Layout:
         return self.layouts.get(value) or home(value, self.mesh, self.replicas)
@@ -193,20 +194,29 @@ class Pipeline:
                 dim, lengths = self.divide(value, result_spans(layer, index), samples)
                 results.append(self.new_pieces(value, dim, lengths))
                 self.made[value] = dim, results[-1]
-            parts = (
-                shrink(layer, index, length, [own[index] for own in operands], [own[index] for own in results])
-                for index, length in enumerate(samples)
+            rows.append(
+                [
+                    self.shrunk(step, index, length, [own[index] for own in operands], [own[index] for own in results])
+                    for index, length in enumerate(samples)
+                ]
             )
-            rows.append([replace(step, layer=part) for part in parts])
         self.emit(rows)
+
+    def shrunk(self, step: Placed, index: int, samples: int, operands: list[Value], results: list[Value]) -> Placed:
+        """Like fragments of like layers share their rule and their layouts."""
+        layer = step.layer
+        if (key := (layer.signature, id(layer.rule), step.split, samples)) not in self.first_shrunk:
+            part = samples / layer.rule.sizes["sample"]
+            rule = replace(layer.rule, sizes={**layer.rule.sizes, "sample": samples}, flops=layer.rule.flops * part)
+            autograd = replace(layer.autograd, private_bytes=int(layer.autograd.private_bytes * part))
+            first = replace(layer, operands=operands, results=results, rule=rule, autograd=autograd)
+            self.first_shrunk[key] = replace(step, layer=first)
+        twin = self.first_shrunk[key]
+        rule, autograd = twin.layer.rule, twin.layer.autograd
+        return twin.for_twin(
+            replace(layer, operands=operands, results=results, rule=rule, autograd=autograd, fragment=index)
+        )
 
     def emit(self, rows: list[list[Placed]]) -> None:
         self.steps += [step for column in zip(*rows, strict=True) for step in column]
         rows.clear()
-
-
-def shrink(layer: Layer, index: int, samples: int, operands: list[Value], results: list[Value]) -> Layer:
-    part = samples / layer.rule.sizes["sample"]
-    rule = replace(layer.rule, sizes={**layer.rule.sizes, "sample": samples}, flops=layer.rule.flops * part)
-    autograd = replace(layer.autograd, private_bytes=int(layer.autograd.private_bytes * part))
-    return replace(layer, operands=operands, results=results, rule=rule, autograd=autograd, fragment=index)

@@ -1,6 +1,6 @@
 """Fits a program into a memory budget, with the simulator as the judge.
 
-Fates are chosen with and without offloading, and nested only if neither fits.
+Fates are chosen with and without offloading, and nested or recomputed across blocks only if neither fits.
 """
 
 import copy

@@ -3,12 +3,13 @@
 import dataclasses
 import json
 import sys
+import time
 
 import pytest
 import torch
 from commands import layerwise, refusal, write_mnist, write_models
 
-from layerwise import LayerwiseError, Plan
+from layerwise import LayerwiseError, Plan, clock
 from layerwise.launch.models.sources import Source, loss_of
 from layerwise.search.options import Options
 
@@ -28,6 +29,12 @@ def test_plan_prints_saves_and_remembers_its_source(models, tmp_path):
     assert {layer["name"]: layer["split"] for layer in plan.layers}["head.1"] == {"channel": 2, "sample": 2}
     assert plan.options["autocast"] == "bfloat16"
     assert Source.from_dict(plan.source) == Source(f"{models}:net", ("4x3x8x8",), "bf16", True)
+
+
+def test_plan_counts_the_time_before_the_planning_too(models, monkeypatch):
+    monkeypatch.setattr(clock, "STARTED", time.perf_counter() - 1000)
+    shown = layerwise("plan", f"{models}:net", *SHAPE, "--cluster", "h100:1", "--json")
+    assert json.loads(shown.out)["search"]["total_seconds"] > 1000
 
 
 def test_every_option_is_a_flag(models):
