@@ -50,7 +50,8 @@ def join(division: Division, parameters: Mapping[str, Tensor], device: torch.dev
     for graph in graphs:
         for layer in graph.layers:
             layer.operands = list(map(merged, layer.operands))
-        joint.inputs += graph.inputs
+        read = {value for value, _, _ in graph.uses()}.union(graph.outputs)  # a cache has every earlier layer's too
+        joint.inputs += (value for value in graph.inputs if value in read)
         joint.buffers += graph.buffers
         joint.layers += graph.layers
         joint.constants += graph.constants

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ class Passes:
         self.parameters = {p.sharding.number: p for p in split_parameters(module).values()}
         self.expected = False  # eager code has run, so any backward may be its
         self.reduced: dict[int, Tensor] = {}  # the parameters whose gradients it has reduced
+        self.understudy: weakref.WeakMethod[Callable[[], None]] | None = None  # helps with a part that it skips
+        self.turns_taken = 0  # by any rank, so all count alike
         self._forwards, self._backward = 0, False
 
     @functools.cached_property
@@ -95,22 +98,27 @@ class Passes:
 
     def ask(self, want: Want, order: int, values: tuple[int, ...] = ()) -> list[tuple[int, ...]] | None:
         """Every rank's `values`, if all want the same."""
-        return self.turns.ask(want, order, self.owner, values) if self.talks else [values]
+        rows = self.turns.ask(want, order, self.owner, values) if self.talks else [values]
+        self.turns_taken += 1
+        return rows
 
     def serve(self, want: Want, order: int) -> None:
-        """A program runs only if all ranks want it. Otherwise those that do run its module eagerly."""
+        self.turns_taken += 1
         with self.turns.together():
             if want is Want.GATHER:
                 self.gathers.gather(order, wanted=False)
             elif want is Want.REDUCE:
                 self._reduce()
+            elif self.understudy is not None and (stand_by := self.understudy()) is not None:
+                stand_by()
 
     def take(self, parameter: SplitTensor, gradient: Tensor) -> None:
         """A whole gradient of this rank's own, to be averaged into the parameter's `.grad`."""
         self.reduction.add(parameter.sharding.number, gradient)
         if self.reduction.is_full:
             self.ask(Want.REDUCE, 0)
-            self.serve(Want.REDUCE, 0)
+            with self.turns.together():
+                self._reduce()
 
     def _reduce(self) -> None:
         self.reduced |= {id(parameter): parameter for parameter in self.reduction.send()}

@@ -80,6 +80,39 @@ def layers_drop_on_each_rank(**plan):
     assert calls_of(model)
 
 
+def a_rank_that_skips_a_part_helps_with_it(reentrant):
+    def forward(m, x, skipped):
+        for index, each in enumerate(m.blocks):
+            if index not in skipped:
+                x = each(x) if reentrant is None else checkpoint(each, x, use_reentrant=reentrant)
+        return x * float(x[0, 0])
+
+    def skipped(step, rank):
+        return () if step == 0 else ((step + rank) % 3, 2 * rank + 1)
+
+    torch.manual_seed(0)
+    plain, calls = stack(forward), 0
+    with warnings.catch_warnings(action="error", category=layerwise.FallbackWarning):
+        example = mine(0, SHAPE).requires_grad_(), ()
+        model = layerwise.parallelize(copy.deepcopy(plain), example, cluster=f"cpu:{ranks()}", strategy="sharded")
+        for step in range(5):
+            model.require_backward_grad_sync = step != 2
+            loss_of(model(mine(step, SHAPE).requires_grad_(), skipped(step, rank()))).backward()
+            calls += len({0, 1, 2}.difference(skipped(step, rank())))
+            for r in range(ranks()):
+                (loss_of(plain(batch(100 * step + r, SHAPE).requires_grad_(), skipped(step, r))) / ranks()).backward()
+            if step != 2:
+                assert_same_gradients(model, plain)
+                for each in (model, plain):
+                    each.zero_grad()
+    assert calls_of(model) == calls * (1 if reentrant is None else 2)
+
+
+@pytest.mark.parametrize(("size", "reentrant"), [(2, None), (2, False), (2, True), soak(3, None), soak(4, False)])
+def test_a_rank_that_skips_a_part_helps_with_it(ranks, size, reentrant):
+    ranks(size).run(a_rank_that_skips_a_part_helps_with_it, reentrant)
+
+
 def a_tied_block_runs_a_varying_number_of_times(**plan):
     def forward(m, x):
         for _ in range(1 + int(x[0, 0] > 0) + rank()):

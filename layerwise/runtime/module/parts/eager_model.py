@@ -25,6 +25,7 @@ from layerwise.runtime.module.own.draws import Way, drawing_alike
 from layerwise.runtime.module.parts.part import Course, Part
 from layerwise.runtime.module.parts.part_call import PartCall
 from layerwise.runtime.module.parts.share import MOST_EAGER, EagerShare, message
+from layerwise.runtime.module.parts.understudy import common_cue, stand_by
 from layerwise.runtime.split import assignment
 from layerwise.runtime.split.tensor import split_parameters
 from layerwise.runtime.split.whole import is_gathered
@@ -60,11 +61,12 @@ class EagerModel:
         self._detours: dict[nn.Module, _torch.Detour] = {}
         self._checkpoints: weakref.WeakKeyDictionary[Any, Checkpointed] = weakref.WeakKeyDictionary()
         self._tunings: dict[type, StreamTuning] = {}
-        self._numbers, self._trained = itertools.count(), False
+        self._orders, self._trained = itertools.count(), False
         self._share = EagerShare(job.plan.eager_share if job.plan.eager else 0)
         if job.plan.fallback and job.plan.eager_share > MOST_EAGER:
             job.warn(message(job.plan.fallback))
         if job.splits:
+            self.passes.understudy = weakref.WeakMethod(self._stand_by)
             self.contents()
 
     def contents(self) -> Holdings:
@@ -75,8 +77,9 @@ class EagerModel:
             for module in self._detours.keys() - modules.keys():
                 self._detours.pop(module).remove()
                 self.parts.pop(module, None)
-            for order, (module, path) in enumerate(modules.items()):
+            for module, path in modules.items():
                 if module not in self._detours:
+                    order = next(self._orders)
                     tried = path in self._planned or (path not in self._planned_eager and has_weights(module))
                     serve = functools.partial(called, weakref.ref(self), path, order if tried else None)
                     self._detours[module] = _torch.Detour(module, serve)
@@ -91,7 +94,7 @@ class EagerModel:
         self, args: Sequence[Any], kwargs: Mapping[str, Any], sync: bool, way: Way, cause: str, tries_parts: bool
     ) -> tuple[Any, Course]:
         """Collective. `cause` is why no one program serves the call."""
-        course = Course(sync, way, self._numbers, None if tries_parts else cause)
+        course = Course(sync, way, None if tries_parts else cause)
         course.planned = bool(self._planned) and torch.is_grad_enabled() and not self._trained
         self._trained |= course.planned
         is_part = "" in self._planned or ("" not in self._planned_eager and _torch.has_own_hooks(self.module))
@@ -154,7 +157,7 @@ class EagerModel:
         if self.course is not None:
             return run()
         if _torch.in_backward():
-            with self._running(Course(self.job.gradients.syncs, Way.PLAIN, self._numbers)):
+            with self._running(Course(self.job.gradients.syncs, Way.PLAIN)):
                 return run()
         return self._call_directly(path, run, args, kwargs)
 
@@ -175,7 +178,7 @@ class EagerModel:
         assignment.reconcile(job.ranks)
         leaves = _torch.pytree.tree_leaves((args, kwargs))
         handshake.agree(job, handshake.Intent(None, [t for t in leaves if type(t) is Tensor], parameters, sync=True))
-        return self._enter(Course(True, Way.NEW, self._numbers), run)
+        return self._enter(Course(True, Way.NEW), run)
 
     def _serve(self, path: str, order: int, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         course, frame = self.course, _torch.checkpoint_frame()
@@ -199,6 +202,12 @@ class EagerModel:
             if not _torch.in_backward():
                 self._share.note(call.runner)
             return part.finish(call, args, kwargs, keeps=frame is None)
+
+    def _stand_by(self) -> None:
+        """Collective. Other ranks have asked for a part that this one does not want."""
+        if (cue := common_cue(self.job.ranks.world, None)) is not None:
+            parts = (part for part in self.parts.values() if part.order == cue.order)
+            stand_by(self.job.ranks.world, cue, [runner for part in parts for runner in part.programs.runners()])
 
     def _repeated(self, frame: Any, part: Part) -> PartCall | None:
         if (known := self._checkpoints.get(frame)) is None:

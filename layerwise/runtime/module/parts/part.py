@@ -21,6 +21,7 @@ from layerwise.runtime.module.handshake import Agreed, CallFlag, Intent
 from layerwise.runtime.module.job import Job
 from layerwise.runtime.module.own.draws import Draws, Way, cannot_repeat, state_of
 from layerwise.runtime.module.parts.part_call import PartCall
+from layerwise.runtime.module.parts.understudy import Cue, is_helped
 from layerwise.runtime.module.runner import Runner
 from layerwise.runtime.module.serving import Server
 from layerwise.runtime.ranks.turns import Want
@@ -35,7 +36,6 @@ class Course:
 
     sync: bool
     way: Way  # in which an earlier call drew from the same random state
-    numbers: Iterator[int]  # for the calls of programs
     obstacle: str | None = None  # to any program
     planned: bool = False  # its programs are worth compiling at once
     fused_draws: bool = False  # so far
@@ -92,7 +92,7 @@ class Part(Server):
                 return str(cause)
             call = self._prepare(request, tensors, course, agreed, drawing)
         self._tensors = tensors
-        return PartCall(self, request, call, next(course.numbers), checkpointed)
+        return PartCall(self, request, call, self.passes.turns_taken, checkpointed)
 
     def repeat(self, call: PartCall, args: Sequence[Any], kwargs: Mapping[str, Any], course: Course) -> None:
         """Readies a call that `checkpoint` runs again. It must save what it saved before, whatever other ranks do."""
@@ -137,7 +137,20 @@ class Part(Server):
     def _agree(self, want: Want, order: int, request: CallRequest, course: Course, way: Way) -> Agreed | None:
         intent = Intent(request, [], [], course.sync, way, of_a_part=True)
         rows = self.passes.ask(want, order, handshake.offer(self.job, intent))
-        return None if rows is None else handshake.conclude(self.job, intent, rows)
+        if rows is not None:
+            return handshake.conclude(self.job, intent, rows)
+        is_new_draw = (
+            want is Want.CALL
+            and course.way is Way.PLAIN
+            and way is Way.NEW
+            and bool(request.runner and request.runner.random)
+        )
+        if is_helped(
+            self.passes, Cue() if is_new_draw or request.cannot_repeat else Cue.of(self.order, request.runner)
+        ):
+            request.is_due = False
+            return Agreed(0, 0, way, None, False, False, False, None, False)  # nothing more that all ranks must do
+        return None
 
     def _prepare(
         self, request: CallRequest, tensors: list[Tensor], course: Course, agreed: Agreed, drawing: Any

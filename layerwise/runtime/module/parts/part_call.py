@@ -1,7 +1,7 @@
 """One call of a part, as a node of the eager code's autograd graph.
 
-Its program's backward runs if every rank comes to it and wants only the usual. Otherwise the ranks that need it run
-the part's layers again as plain operators and differentiate those, which needs nothing of the others but gathers.
+Its program's backward runs if every rank comes to it or helps, and wants only the usual. Otherwise the ranks that need
+it run the part's layers again as plain operators and differentiate those, for which the others need only gather.
 """
 
 from collections.abc import Sequence
@@ -20,9 +20,9 @@ from layerwise.runtime.module.accumulation import has_hooks
 from layerwise.runtime.module.autograd_call import ProgramCall
 from layerwise.runtime.module.call_cache.entries import CallRequest
 from layerwise.runtime.module.own.draws import from_state, generator_of
+from layerwise.runtime.module.parts.understudy import Cue, add_to_gradients, is_helped
 from layerwise.runtime.module.runner import Runner
 from layerwise.runtime.ranks.turns import Want
-from layerwise.runtime.split.tensor import SplitTensor, local
 
 if TYPE_CHECKING:
     from layerwise.runtime.module.parts.part import Part
@@ -32,7 +32,7 @@ Found = list[Tensor | None]
 
 class PartCall:
     def __init__(self, part: "Part", request: CallRequest, call: ProgramCall, number: int, checkpointed: bool) -> None:
-        """`number` counts the calls that all ranks have made together."""
+        """`number` is the same on all ranks that make the call together, and higher for a later one."""
         self.part, self.request, self.number, self.checkpointed = part, request, number, checkpointed
         self.runner: Runner = call.runner
         self.sync, self.differentiable = call.sync, call.is_differentiable
@@ -90,7 +90,7 @@ class PartCall:
             model.count_as_own(runner.members.parameters * (not passes.talks))
         saved = ctx.saved_tensors if self.checkpointed else None  # this runs the call again
         call, unusual = self.call, self._unusual(nodes)
-        if not unusual and passes.ask(Want.BACKWARD, -self.number) is None:
+        if not unusual and call is not None and not self._goes_together(call):
             unusual = "the ranks' backward passes differ"
         if unusual or call is None:
             found = self._differentiate(ctx.saved_tensors if saved is None else saved, values, gradients, unusual)
@@ -103,6 +103,14 @@ class PartCall:
         if self.checkpointed or not _torch.backward_retains():
             self.call = self.origin = None
         return list(map(found.get, values))
+
+    def _goes_together(self, call: ProgramCall) -> bool:
+        passes = self.part.passes
+        if (rows := passes.ask(Want.BACKWARD, -self.number, (call.state is None,))) is None:
+            return is_helped(passes, Cue.of(self.part.order, self.runner, call))
+        if any(spent for (spent,) in rows):  # that rank runs the forward again, with its collectives
+            call.state = None
+        return True
 
     def _unusual(self, nodes: dict[Value, Any]) -> str:
         """Why the program's backward will not do, if so."""
@@ -154,17 +162,6 @@ class PartCall:
                 f"{name} must run again on each rank alone, because {cause}, but has a SyncBatchNorm. Remove the "
                 "cause, or use BatchNorm."
             )
-
-
-@torch.no_grad()
-def add_to_gradients(runner: Runner, found: dict[Value, Tensor | None]) -> None:
-    """Autograd would add eager code's whole gradient of a tied parameter to the split one, which needs all ranks."""
-    for value, parameter in runner.parameters.items():
-        if type(gradient := found.pop(value)) is SplitTensor:
-            if parameter.grad is None:
-                parameter.grad = gradient
-            else:
-                local(parameter.grad).add_(local(gradient))
 
 
 class PartNode(torch.autograd.Function):
