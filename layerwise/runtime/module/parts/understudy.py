@@ -84,8 +84,8 @@ def issue_collectives(runner: Runner, index: int, call: Call) -> None:
     pairs = zip(phase.tasks, runner.unfused.steps[index], strict=True)
     steps = [copy.copy(step) for task, step in pairs if isinstance(task, Convert | Sum | Transfer | Store)]
     executor.mark_frees(steps, phase.gives.values())
-    shards = {program.given[value]: local(runner.state[value]).detach() for value in program.graph.parameters}
-    call.values = defaultdict(type(None), shards)
+    call.values = defaultdict(type(None))
+    call.values |= {program.given[value]: local(runner.state[value]).detach() for value in program.graph.parameters}
     with plain_modes(runner.job.ranks.device):
         executor.run(steps, call)
         for value in call.values.values():
