@@ -208,12 +208,15 @@ def overlap_copies(program: Program, seconds: Callable[[Task], float], lead_byte
 
 
 def fence_regions(program: Program, region_bytes: int) -> None:
-    """The compiler reorders a region freely, so each may use up only so many bytes."""
+    """The compiler reorders a region freely, so each may use up only so many bytes.
+
+    It would also put off a sum that frees its terms until after a recomputation, to fuse it with what follows.
+    """
     tasks: list[Task] = []
     last_reader = {slot.base: task for task in program.backward for slot in task.reads}
     used_bytes = 0
     for task in program.backward:
-        if used_bytes > region_bytes and isinstance(task, Backward) and not task.placed.layer.fusible:
+        if used_bytes > region_bytes and isinstance(task, Backward | Replay) and not task.placed.layer.fusible:
             tasks.append(Fence([], []))
             used_bytes = 0
         tasks.append(task)

@@ -12,7 +12,8 @@ from layerwise.cost_model.cluster.file import load_cluster
 from layerwise.cost_model.simulate.simulator import simulator_for
 from layerwise.mesh import Mesh
 from layerwise.program.build import Choices, build
-from layerwise.program.tasks import Collective
+from layerwise.program.saved import apply_fates, fence_regions
+from layerwise.program.tasks import Collective, Fence, Replay
 from layerwise.program.transfers import BUCKET_BYTES, FIRST_BUCKET_BYTES
 from layerwise.search.planner import choose
 from layerwise.search.splits.tables import Weights
@@ -129,3 +130,13 @@ def test_only_a_large_fresh_buffer_waits_for_its_pages(width, packed_bytes):
     devices = (replace(cluster.device, host_bytes_per_second=rate) for rate in (1e7, 5e6))
     quick, slow = (step_seconds(program, replace(cluster, device=device)) for device in devices)
     assert slow - quick == pytest.approx(packed_bytes / 1e7)
+
+
+def test_a_compiler_cannot_put_freeing_off_until_after_a_recomputation():
+    graph = graph_of(*mlp([256] * 7, 256))
+    program = build(graph, Choices(Mesh(()), 1))
+    apply_fates(program, {layer.name: "recompute" for layer in graph.layers[2:4]}, fused=True)
+    fence_regions(program, 0)
+    pairs = pairwise(program.backward)
+    heavy = [before for before, task in pairs if isinstance(task, Replay) and not task.placed.layer.fusible]
+    assert heavy and all(isinstance(task, Fence) for task in heavy)
