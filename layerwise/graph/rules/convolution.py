@@ -12,6 +12,7 @@ import torch
 from layerwise.graph.factors import Arguments, Dims, Local, Operand, Rule, Shard, Span, rule
 from layerwise.graph.kernels import blocked_stem
 from layerwise.graph.rules.common import SPATIAL, Shapes, aten, call_with, crop, holds_at_least, once, per_dim, present
+from layerwise.graph.symbolic.sizes import formulas_in
 
 
 def describe(a: Arguments, shape: tuple[int, ...], windows: list[Span], local: Local, transposed: bool) -> Rule:
@@ -28,9 +29,8 @@ def describe(a: Arguments, shape: tuple[int, ...], windows: list[Span], local: L
     operands = present((a.input, ["sample", taken, *windows]), (a.weight, [*weight, *kernel]), (a.bias, [given]))
     flops = 2 * math.prod(a.input.shape if transposed else shape) * math.prod(a.weight.shape[1:])
     legal = holds_at_least({w.factor: (w, size, 1) for w, size in zip(windows, a.input.shape[2:], strict=True)})
-    return Rule(
-        operands, [["sample", given, *factors]], local, flops, sizes=sizes, legal=legal, any_size=not transposed
-    )
+    fixed = not transposed and not formulas_in(a.input.shape[2:])  # the blocked stem needs its image's size
+    return Rule(operands, [["sample", given, *factors]], local, flops, sizes=sizes, legal=legal, any_size=fixed)
 
 
 def local_groups(shard: Shard, groups: int) -> int:

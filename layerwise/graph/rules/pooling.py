@@ -6,6 +6,7 @@ from typing import Any
 from layerwise.graph.factors import Arguments, Rule, Shard, Span, rule
 from layerwise.graph.kernels import compact_pool
 from layerwise.graph.rules.common import SPATIAL, Shapes, aten, call_with, crop, holds_at_least, image_dims, per_dim
+from layerwise.graph.symbolic.sizes import formulas_in
 
 
 def pool(a: Arguments, count: int) -> Rule:
@@ -31,8 +32,9 @@ def pool(a: Arguments, count: int) -> Rule:
     fewest = kernel if count == 3 and not is_max else [1] * count  # avg_pool3d refuses less than a kernel
     legal = holds_at_least({s.factor: (s, n, k) for s, n, k in zip(spans, a.self.shape[-count:], fewest, strict=True)})
     lead = image_dims(a.self.ndim, count)
+    fixed = not formulas_in(a.self.shape[2:])  # or the compact kernel's indexing would take minutes to compile
     results = [[*lead, *SPATIAL[count]]]
-    return Rule({a.self: [*lead, *spans]}, results, local, legal=legal, window=math.prod(kernel), any_size=True)
+    return Rule({a.self: [*lead, *spans]}, results, local, legal=legal, window=math.prod(kernel), any_size=fixed)
 
 
 def adaptive_average(a: Arguments, shape: tuple[int, ...], count: int) -> Rule:
