@@ -49,9 +49,43 @@ def compile_graph(
     from torch._dynamo.utils import GmWrapper
     from torch._inductor.compile_fx import compile_fx
 
-    with torch._guards.tracing(torch._guards.TracingContext(mode)), small_reads_ignored():
+    is_symbolic = any(isinstance(example, torch.SymInt) for example in examples)
+    with (
+        torch._guards.tracing(torch._guards.TracingContext(mode)),
+        small_reads_ignored(),
+        for_all_sizes(mode) if is_symbolic else contextlib.nullcontext(),
+    ):
         wrapped: Any = GmWrapper(module, list)  # compile_fx takes one, though its annotation does not say so
         return compile_fx(wrapped, examples, config_patches=settings, ignore_shape_env=True)
+
+
+@contextlib.contextmanager
+def for_all_sizes(mode: FakeTensorMode) -> Iterator[None]:
+    """Inductor would guard some choices that are right for any size, and so compile again at each threshold."""
+    from torch._inductor import lowering, scheduler
+    from torch._inductor.codegen import cpp
+
+    def by_the_example(choose: Callable[..., Any]) -> Callable[..., Any]:
+        def unguarded(*args: Any, **kwargs: Any) -> Any:
+            assert mode.shape_env is not None
+            with mode.shape_env.suppress_guards():
+                return choose(*args, **kwargs)
+
+        return unguarded
+
+    # torch 2.14's lowering fixes the image's size, only to call the library as this does.
+    backward = torch.ops.aten.convolution_backward.default
+    library = lowering.fallback_handler(backward, add_to_fallback_set=False)
+    reductions = scheduler.MixOrderReduction
+    stock, lowering.lowerings[backward] = lowering.lowerings[backward], library
+    try:
+        with (
+            patched(reductions, "can_fuse", staticmethod(by_the_example(reductions.can_fuse))),
+            patched(cpp.CppKernel, "need_use_acc_helper", by_the_example(cpp.CppKernel.need_use_acc_helper)),
+        ):
+            yield
+    finally:
+        lowering.lowerings[backward] = stock
 
 
 def small_reads_ignored() -> contextlib.AbstractContextManager[None]:

@@ -42,7 +42,8 @@ class Same:
 
 def is_simple(kind: Any) -> bool:
     """Whether it is a class, other than a container or a dataclass, whose instances are only their `__dict__`."""
-    if kind.__new__ is not object.__new__ or not kind.__dictoffset__ or issubclass(kind, (torch.nn.Module, UserDict)):
+    others = torch.nn.Module, UserDict, *_torch.SYMBOLIC
+    if kind.__new__ is not object.__new__ or not kind.__dictoffset__ or issubclass(kind, others):
         return False
     has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
     return not (has_slots or dataclasses.is_dataclass(kind) or hasattr(kind, "__del__"))

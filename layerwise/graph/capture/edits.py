@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from layerwise import _torch
 from layerwise.errors import CaptureError
 from layerwise.graph import trees
 from layerwise.graph.capture.guards.reach import Reach
@@ -41,7 +42,7 @@ def entries_of(item: Any) -> Entries:
     if dataclasses.is_dataclass(item) and not isinstance(item, type):
         fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
         return list(getattr(item, "__dict__", fields).items())
-    return list(vars(item).items()) if trees.is_simple(type(item)) and not isinstance(item, trees.PLAIN) else []
+    return list(vars(item).items()) if trees.is_simple(type(item)) else []
 
 
 def snapshot(item: Any) -> Contents:
@@ -81,7 +82,7 @@ def changes_since(before: Contents) -> dict[int, Entries]:
 
 
 def is_object(value: Any) -> bool:
-    return not (value is None or isinstance(value, int | float | str))
+    return not (value is None or isinstance(value, (int, float, str, *_torch.SYMBOLIC)))
 
 
 def apply_edits(edited: Edited, arguments: Any) -> Any:

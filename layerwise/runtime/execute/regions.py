@@ -15,7 +15,7 @@ from layerwise.graph.operators import substitute, substituted
 from layerwise.graph.symbolic.sizes import Formula, Sizes, evaluate, formulas_in, mapped, symbols_in
 from layerwise.program.cuts import block_cuts
 from layerwise.program.tasks import Forward, Task
-from layerwise.runtime.execute import attention
+from layerwise.runtime.execute import attention, casts
 from layerwise.runtime.execute.bind import Call, Step, plain_modes
 from layerwise.runtime.execute.executor import Executor
 from layerwise.runtime.execute.traces import Form, Hole, Note, Trace, kind_of
@@ -117,6 +117,7 @@ class RegionMaker:
         # Each kernel draws in its own way, so with dropout every size keeps the same one.
         self._draws = any(isinstance(task, Forward) and task.placed.layer.random for task in self.apart)
         self.warm_ups: dict[Hashable, Callable[[Call], None]] = {}
+        self._casts: set[Task] = set(casts.lasting_casts(self.program))
         self.region = Region()
         self.values: dict[Hashable, Any] = {}
         self.exposed: set[Hashable] = set()
@@ -130,6 +131,8 @@ class RegionMaker:
     def phase(self, tasks: Sequence[Task], steps: Sequence[Step], results: Iterable[Hashable]) -> list[Step | Region]:
         items: list[Step | Region] = []
         self.absent = []
+        if hoisted := self._casts.intersection(tasks):
+            items.append(self._cast_at_once([task for task in tasks if task in hoisted]))
         cuts = block_cuts(self.program, tasks, self.apart)
         boundaries = {task for task, step in zip(tasks, steps, strict=True) if step.boundary or task in self.apart}
         wanted = dict.fromkeys([*results, *(key for task in tasks if task in boundaries for key in task.reads)])
@@ -143,13 +146,22 @@ class RegionMaker:
                 forms = self._attend(task, step) if task in self.apart else self._imitate(step)
                 for key, form in zip(step.writes, forms, strict=False):
                     self.outside(key, form)
-            else:
+            elif task not in hoisted:
                 self._follow(task, step)
                 self._expose(key for key in step.writes if key in wanted)
         items.append(self.region)
         self.region = Region()
         nothing = [None] * len(self.absent)
         return [Step(lambda *_: nothing, [], self.absent), *items]
+
+    def _cast_at_once(self, tasks: list[Any]) -> Step:
+        """Of this rank's shards."""
+        shapes = [self.values[task.reads[0]].form.shape for task in tasks]
+        pairs = zip(tasks, shapes, strict=True)
+        forms = [Form.dense(replace(task.value, shape=shape), self.device, ()) for task, shape in pairs]
+        for task, form in zip(tasks, forms, strict=True):
+            self.outside(task.writes[0], form)
+        return casts.in_one_launch(tasks, forms)
 
     def _imitate(self, step: Step) -> list[Form]:
         fakes = [tensor and tensor.form.new(self.sizes) for tensor in map(self.values.__getitem__, step.reads)]

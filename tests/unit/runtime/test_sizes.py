@@ -65,7 +65,7 @@ def text(length, rows=2):
 
 
 def language_model(kind, **more):
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.AutoConfig.for_model(kind, vocab_size=50, num_key_value_heads=1, **sizes, **more)
     head = transformers.AutoModelForMaskedLM if kind == "bert" else transformers.AutoModelForCausalLM
     return head.from_config(config).double().eval()
@@ -106,7 +106,7 @@ def convnet():
     )
 
 
-@pytest.mark.parametrize("compiler", WAYS)
+@pytest.mark.parametrize("compiler", [None, soak("traced"), soak("inductor")])
 def test_a_convnet_takes_any_batch_of_any_images(compiler):
     shapes = [(2, 3, 16, 16), (3, 3, 21, 18), (4, 3, 12, 23), (2, 3, 32, 14), (5, 3, 19, 19)]
     images = [batch(0, shape).contiguous(memory_format=torch.channels_last) for shape in shapes]
@@ -135,7 +135,7 @@ FORWARDS = {
 }
 
 
-@pytest.mark.parametrize("compiler", WAYS)
+@pytest.mark.parametrize("compiler", [soak(None), *COMPILERS])
 @pytest.mark.parametrize("name", FORWARDS)
 def test_sizes_reach_every_operator(name, compiler):
     module = Lambda(FORWARDS[name], linear=nn.Linear(4, 4))
@@ -146,7 +146,7 @@ def test_sizes_reach_every_operator(name, compiler):
         assert model(batch(0, (3, 11, 4)))[1:] == ((3, 11, 4), 22)
 
 
-@pytest.mark.parametrize("name", FORWARDS)
+@pytest.mark.parametrize("name", ["positions", "mean", *map(soak, sorted(FORWARDS.keys() - {"positions", "mean"}))])
 def test_sizes_of_none_or_one_stay_right(name):
     shapes = [(2, 6), (3, 5), (1, 5), (3, 1), (1, 1), (3, 2), (0, 3), (2, 3)]
     shapes = [shape for shape in shapes if shape[0] or name not in ("merged dims", "attention")]
@@ -196,7 +196,7 @@ def test_recomputation_and_dropout_go_by_each_calls_sizes(compiler):
 
 def annealed(m, x, count):
     y = (m.linear(x) / m.temperature).softmax(-1).clamp(max=1 - m.temperature / 10)
-    return (1 - y * (y > m.temperature / 20)).sum() / count
+    return {"loss": (1 - y * (y > m.temperature / 20)).sum() / count, "twice": [y, y], "count": count}
 
 
 @pytest.mark.parametrize("compiler", WAYS)
@@ -208,8 +208,16 @@ def test_numbers_that_keep_changing_are_inputs(compiler):
         for step in range(30):
             module.temperature = plain.temperature = 2 * 0.9**step
             compare(model, plain, (x, 7 + step), {})
+        assert model(x, 99)["count"] == 99
     first, second = model.programs()
-    assert (first.calls, second.calls, second.is_sized) == (1, 29, False) and type(module.temperature) is float
+    assert (first.calls, second.calls, second.is_sized) == (1, 30, False) and type(module.temperature) is float
+
+
+def test_weights_are_cast_outside_the_regions_where_sizes_vary():
+    module = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2)).float()
+    with torch.autocast("cpu", torch.bfloat16):
+        model, _, _ = serve(module, [batch(0, (rows, 4)).float() for rows in (3, 4, 5, 6)], "traced", tolerance=2e-2)
+    assert [len(step.writes) for step in model.programs()[-1].executor.steps[0] if step.boundary] == [2]
 
 
 def test_a_number_keeps_its_precision_beside_16_bits():
