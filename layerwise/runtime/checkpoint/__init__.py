@@ -3,6 +3,7 @@
 import os
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 from layerwise._torch import EXTRA_STATE, STATE_VERSIONS, pytree
 from layerwise.errors import LayerwiseError
 from layerwise.files import File, user_path
+from layerwise.runtime.checkpoint import writer
 from layerwise.runtime.checkpoint.archive import Archive, HeldShard, pack, write
 from layerwise.runtime.checkpoint.folder import MANIFEST, live_data
 from layerwise.runtime.optimizers import follows_parameter, state_of
@@ -33,14 +35,24 @@ _LOAD_ATTEMPTS = 3
 
 def has_checkpoint(folder: File) -> bool:
     """Whether a `save` to `folder` has ever finished."""
+    writer.finish()
     return (user_path(folder) / MANIFEST).exists()
 
 
-def save(folder: File, model: Models, optimizer: Optimizers = None, *, extra: object = None) -> None:
+def save(
+    folder: File,
+    model: Models,
+    optimizer: Optimizers = None,
+    *,
+    extra: object = None,
+    frozen: bool = True,
+    background: bool = False,
+) -> Future[None] | None:
     """Writes a checkpoint, replacing the one in `folder` only once it is whole. Every rank must call it.
 
     `model` and `optimizer` may each be a list or a dict of several. What is not cut, such as a buffer, is rank 0's.
-    `extra` is rank 0's own state: tensors, numbers and strings, in lists and dicts.
+    `extra` is rank 0's own state: tensors, numbers and strings, in lists and dicts. Without `frozen`, parameters that
+    require no gradient are left out. In the `background`, it returns once the state has been copied to the host.
     """
     world, models, optimizers = _enter("save", folder, model, optimizer)
     objects: dict[str, Any] = {"extra": extra, "names": {"model": list(models), "optimizer": list(optimizers)}}
@@ -52,7 +64,9 @@ def save(folder: File, model: Models, optimizer: Optimizers = None, *, extra: ob
         label = _label("model", place)
         objects |= {label: {}, _label("versions", place): vars(state).get(STATE_VERSIONS)}
         for name, value in state.items():
-            if not _is_stored(name, value):
+            if not frozen and isinstance(value, nn.Parameter) and not value.requires_grad:
+                objects.setdefault(_label("frozen", place), []).append(name)
+            elif not _is_stored(name, value):
                 objects[label][name] = value
             elif first_keys.setdefault(id(value), key := f"{label}.{name}") == key:
                 parts[key] = _part(value)
@@ -64,7 +78,11 @@ def save(folder: File, model: Models, optimizer: Optimizers = None, *, extra: ob
         objects[label] = _optimizer_objects(label, names, each, parts)
     world.same("the state to save", sorted(parts))
     packed = world.together("save", lambda: pack(objects) if world.rank == 0 else b"")
-    write(user_path(folder), world, parts, aliases, packed)
+    if not background:
+        write(user_path(folder), world, parts, aliases, packed)
+        return None
+    path, copies = user_path(folder).absolute(), world.together("save", lambda: writer.snapshot(parts, world))
+    return writer.start(world, lambda writers: write(path, writers, copies, aliases, packed))
 
 
 def _enter(
@@ -84,6 +102,7 @@ def _enter(
     if not jobs:
         raise LayerwiseError(f"`{call}` takes the model that `parallelize` returned, alone or among others.")
     world = jobs[0].world
+    writer.finish()
     world.agree(call)
     for ranks in jobs:
         agree_on_weights(ranks, call)
@@ -223,8 +242,9 @@ def _stage(like: Tensor, key: str, archive: Archive, parts: dict[str, HeldShard]
 def _staged_model(archive: Archive, place: int, module: nn.Module, parts: dict[str, HeldShard]) -> dict[str, Any]:
     current, label = module.state_dict(keep_vars=True), _label("model", place)
     saved = {key.removeprefix(f"{label}.") for key in archive.shapes if key.startswith(f"{label}.")}
-    _require_equal(archive, f"the {label}", saved | archive.objects[label].keys(), set(current))
-    weights: OrderedDict[str, Any] = OrderedDict(archive.objects[label])
+    left_out = archive.objects.get(_label("frozen", place), [])
+    _require_equal(archive, f"the {label}", saved.union(archive.objects[label], left_out), set(current))
+    weights: OrderedDict[str, Any] = OrderedDict(archive.objects[label] | {name: current[name] for name in left_out})
     staged: dict[int, Tensor] = {}
     for name, value in current.items():
         if name not in weights:

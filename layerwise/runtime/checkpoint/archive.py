@@ -7,9 +7,10 @@ pickle, so it is never read: checkpoint.json holds the same facts.
 import hashlib
 import io
 import pickle
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
@@ -36,6 +37,7 @@ from layerwise.runtime.checkpoint.folder import OBJECTS, Draft, damaged, read_in
 from layerwise.runtime.ranks.agreement import World
 from layerwise.runtime.split.shards import Sharding
 
+COPY_AHEAD_BYTES = 10_000_000  # torch's default
 HeldShard = tuple[Tensor, Sharding | None]  # this rank's shard, and how it was cut if it was
 
 
@@ -93,7 +95,8 @@ class _Writer(FileSystemWriter):
     """Keeps, on rank 0, where each shard was written."""
 
     def __init__(self, data: Path) -> None:
-        super().__init__(data, sync_files=True)
+        # Copying ahead waits on a CUDA stream, which from another thread would spoil the capture of a graph.
+        super().__init__(data, sync_files=True, per_thread_copy_ahead=0 if _in_background() else COPY_AHEAD_BYTES)
         self.index: dict[str, Any] = {}
 
     def write_data(self, *args: Any, **kwargs: Any) -> Any:
@@ -176,7 +179,7 @@ class _Reader(FileSystemReader):
 def _explained(failure: str) -> Iterator[None]:
     """Runs torch.distributed.checkpoint on the CPU, and turns its errors, which are not Exceptions, into refusals."""
     try:
-        with torch.device("cpu"), warnings.catch_warnings():
+        with torch.device("cpu"), nullcontext() if _in_background() else warnings.catch_warnings():  # not thread-safe
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
             yield
     except CheckpointException as error:
@@ -186,6 +189,10 @@ def _explained(failure: str) -> Iterator[None]:
         raise LayerwiseError(f"{failure} on rank {rank}: {reason(cause)}.") from error
     except (OSError, RuntimeError) as error:
         raise LayerwiseError(f"{failure}: {reason(error)}.") from error
+
+
+def _in_background() -> bool:
+    return threading.current_thread() is not threading.main_thread()
 
 
 def _stock(shard: Tensor, sharding: Sharding | None) -> Tensor:
