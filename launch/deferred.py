@@ -18,6 +18,7 @@ from layerwise.errors import LayerwiseError
 from layerwise.mesh import Mesh
 from layerwise.runtime.module.own.alone import Noticeboard, new_name
 from layerwise.runtime.module.own.buffers import Buffers, checksum, travels
+from layerwise.runtime.module.own.handover import Handover
 from layerwise.runtime.module.parallel import ParallelModule
 from layerwise.runtime.module.runner import Runner
 from layerwise.runtime.optimizers import KINDS, optimizer_kind
@@ -26,6 +27,8 @@ from layerwise.runtime.split.shards import from_rank_0
 from layerwise.runtime.split.whole import is_gathered
 from layerwise.runtime.weights.distribute import require_same_model
 from layerwise.runtime.weights.successors import handing_over, optimizers_of
+
+NOT_COPIED = ("forward", "plan", "_router", "_handover")
 
 
 @dataclass(frozen=True)
@@ -51,10 +54,10 @@ class DeferredModule(ParallelModule):
         self.plan, self.ranks = None, Ranks(Mesh.of(job.size, 1, request.replicas), request.device)  # type: ignore[assignment]
         self.replicas, self.replica = request.replicas, job.rank * request.replicas // job.size
         self.require_backward_grad_sync = self.broadcast_buffers = True
-        self._board, self._evaluated = new_name(job), False
+        self._board, self._copies, self._evaluated = new_name(job), 0, False
         tensors = [*module.parameters(), *module.buffers()]
         self._is_hollow = request.options.get("weights") is not None or any(t.is_meta for t in tensors)
-        self._refusals = []
+        self._refusals, self._handover = [], Handover(self)
         if self._is_hollow:
             self._refusals = [
                 module.register_state_dict_pre_hook(refuse_hollow),
@@ -73,6 +76,8 @@ class DeferredModule(ParallelModule):
         self.forward = forward  # type: ignore[method-assign]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._handover.is_on:
+            return self._handover(args, kwargs)
         if torch.compiler.is_compiling():  # the programs are compiled already
             return torch.compiler.disable(self._call)(args, kwargs)
         return self._call(args, kwargs)
@@ -83,8 +88,7 @@ class DeferredModule(ParallelModule):
         if not self.is_planned:
             if is_gathered(self.module):
                 return self.module(*args, **kwargs)
-            is_here = not self._is_hollow and all(p.device == self.ranks.device for p in self.module.parameters())
-            if is_here and not torch.is_grad_enabled():
+            if self._is_here() and not torch.is_grad_enabled():
                 return self._evaluate(args, kwargs)
             self.plan_for(args, kwargs)
         self._router.buffers.broadcasts = self.broadcast_buffers
@@ -93,6 +97,18 @@ class DeferredModule(ParallelModule):
     @property
     def is_planned(self) -> bool:
         return self.plan is not None
+
+    def _is_here(self) -> bool:
+        return not self._is_hollow and all(p.device == self.ranks.device for p in self.module.parameters())
+
+    def unlike_ddp(self) -> str | None:
+        if self.is_planned:
+            return super().unlike_ddp()
+        usual = {"strategy": (None, "auto", "data"), "replicas": (None, self.ranks.world.size)}
+        for name in ("strategy", "replicas", "pin", "memory", "plan"):
+            if self._request.options.get(name) not in usual.get(name, (None,)):
+                return f"`{name}` is set"
+        return None if self._is_here() else "the model's weights are not on the device"
 
     def _evaluate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if not self._evaluated and self.broadcast_buffers and self.ranks.world.size > 1:
@@ -139,8 +155,11 @@ class DeferredModule(ParallelModule):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         planned = super().__deepcopy__(memo) if self.is_planned else None
         other = memo[id(self)] = type(self).__new__(type(self))
-        state = {name: value for name, value in vars(self).items() if name not in ("forward", "plan", "_router")}
-        vars(other).update(copy.deepcopy(state, memo), plan=None, _board=f"{self._board}.copy")
+        self._copies += 1
+        state = {name: value for name, value in vars(self).items() if name not in NOT_COPIED}
+        vars(other).update(
+            copy.deepcopy(state, memo), plan=None, _board=f"{self._board}.copy{self._copies}", _handover=Handover(other)
+        )
         DeferredModule._show_signature(other)
         if planned is not None:
             DeferredModule._become(other, planned)

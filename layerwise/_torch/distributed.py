@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any, cast
 
 import torch
+from torch.distributed.algorithms.join import _JoinConfig
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
@@ -70,6 +71,20 @@ class DdpInsides:
 
     def _set_static_graph(self) -> None:
         self.static_graph = True
+
+
+def join_is_enabled(joinable: Any) -> bool:
+    return bool(joinable._join_config.enable)
+
+
+def join_as(ddp: Any, joinable: Any) -> None:
+    """`ddp` takes the part that a `Join` gave to `joinable`, or none."""
+    config = _JoinConfig.construct_disabled_join_config() if joinable is None else joinable._join_config
+    ddp._join_config = config
+
+
+def detach_ddp(ddp: Any) -> None:
+    ddp._remove_autograd_hooks()
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from layerwise._torch import patched
+from layerwise.errors import LayerwiseError
 from layerwise.integrations.weights import make_whole, on_the_host, waits_on_the_host
 from layerwise.launch.ddp import DistributedDataParallel
 
@@ -43,6 +44,9 @@ class ParallelSteps(DistributedDataParallel):
     def expect_backward(self) -> None:
         """Under manual optimization a step may run several, and each ends with the mean."""
         self._router.job.gradients.expect_eager(list(self.parameters()), self.require_backward_grad_sync)
+
+    def register_comm_hook(self, state: object, hook: object) -> None:
+        raise LayerwiseError('With `ddp_comm_hook`, no plan would run. Remove the hook, or use strategy="ddp".')
 
 
 def nothing(*_: Any, **__: Any) -> None:

@@ -8,10 +8,12 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.distributed.algorithms.join import Join
 
 from layerwise._torch import DDP_IGNORES
 from layerwise.errors import LayerwiseError
 from layerwise.runtime.module.job import Job
+from layerwise.runtime.module.own.handover import Handover
 from layerwise.runtime.module.router import WRAPPED_AGAIN, Router
 from layerwise.runtime.module.runner import Runner
 from layerwise.runtime.split.whole import is_gathered
@@ -36,8 +38,11 @@ class ParallelModule(nn.Module):
         self.replica = job.ranks.rank * self.replicas // job.ranks.world.size
         self.require_backward_grad_sync = True
         self._router = router = Router(module, job)
+        self._handover = Handover(self)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
+            if self._handover.is_on:
+                return self._handover(args, kwargs)
             if torch.compiler.is_compiling():  # the programs are compiled already
                 return torch.compiler.disable(router.__call__)(args, kwargs, self.require_backward_grad_sync)
             return router(args, kwargs, self.require_backward_grad_sync)
@@ -75,14 +80,49 @@ class ParallelModule(nn.Module):
         finally:
             self.require_backward_grad_sync = before
 
-    def join(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise LayerwiseError(
-            "`join` is not supported, since a rank computes on the others' batches too. Give every rank the same "
-            "number of batches, as `DistributedSampler` does."
-        )
+    @contextlib.contextmanager
+    def join(
+        self, divide_by_initial_world_size: bool = True, enable: bool = True, throw_on_early_termination: bool = False
+    ) -> Iterator[None]:
+        """As DDP's, for ranks with different numbers of batches."""
+        settings: dict[str, Any] = {"divide_by_initial_world_size": divide_by_initial_world_size}
+        joinables: list[Any] = [self]
+        if not enable or self.ranks.world.size == 1:
+            yield
+            return
+        try:
+            with Join(joinables, enable, throw_on_early_termination, **settings):
+                self._handover.ddp()
+                yield
+        finally:
+            self._handover.end_join()
 
-    def register_comm_hook(self, state: object, hook: object) -> NoReturn:
-        raise LayerwiseError("Communication hooks are not supported, since the plan decides what is sent. Remove it.")
+    def join_hook(self, **settings: Any) -> Handover:
+        """With the two properties below, this is what torch's `Join` asks of a model."""
+        self._handover.end_join()
+        self._handover.join_settings = settings
+        return self._handover
+
+    @property
+    def join_device(self) -> torch.device:
+        return self.ranks.device
+
+    @property
+    def join_process_group(self) -> Any:
+        return self.ranks.world.group
+
+    def register_comm_hook(self, state: object, hook: object) -> None:
+        if self.ranks.world.group is not None:
+            self._handover.register(state, hook)
+
+    def unlike_ddp(self) -> str | None:
+        """Why torch's DDP could not run this model."""
+        if self.replicas != self.ranks.world.size:
+            return "several ranks share a batch"
+        job = self._router.job
+        if job.splits:
+            return "the plan cuts parameters"
+        return "that would not fit in `memory`" if job.setup.eager_bytes > self.plan.memory_bytes else None
 
     def measurements(self) -> dict[str, Any]:
         """What was seen on the GPU of the latest call's CUDA graphs; empty if it has none."""
@@ -106,5 +146,5 @@ class ParallelModule(nn.Module):
 
 
 def router_of(model: ParallelModule) -> Router | None:
-    """None until the model has a plan."""
-    return vars(model).get("_router")
+    """None until the model has a plan, and while torch's DDP runs it."""
+    return None if vars(model)["_handover"].is_on else vars(model).get("_router")

@@ -315,8 +315,6 @@ def refuses_what_would_be_wrong(**plan):
         loss.backward()
     with gathered(model), pytest.raises(LayerwiseError, match="copy the plain model"):
         copy.deepcopy(model)
-    with pytest.raises(LayerwiseError, match="same number of batches"):
-        model.join()
     model.require_backward_grad_sync = rank() == 0
     with pytest.raises(LayerwiseError, match="Only some ranks are inside `no_sync`"):
         model(mine(0))
