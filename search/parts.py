@@ -1,5 +1,6 @@
 """Plans a model that is not captured whole: all its parts in one search, around what its eager code keeps."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -50,13 +51,14 @@ def plan_parts(
     plan = search(blank, graph, options) if graph.layers else blank
     # A part under `checkpoint` is run again as a whole, so its program need not recompute anything.
     again = {layer.name for call in division.calls if call.checkpointed for layer in call.graph.layers}
+    saved = {name: fate for name, fate in plan.saved.items() if layer_of(name) not in again}
     rate = MATRIX_EFFICIENCY * cluster.device.flops_per_second(getattr(torch, plan.options["autocast"] or "float32"))
     seconds = PASSES * division.eager_flops / rate
     without_rule = {op: share for op, share in plan.forecast.get("without_rule", {}).items() if op != EAGER[1:]}
     return replace(
         plan,
         layers=[layer for layer in plan.layers if not layer["name"].endswith(EAGER)],
-        saved={name: fate for name, fate in plan.saved.items() if layer_of(name) not in again},
+        saved={first_call(name): fate for name, fate in saved.items()} | saved,
         fallback=division.eager[""].cause,
         eager_share=division.eager_share,
         parts=list_parts(division),
@@ -69,6 +71,11 @@ def plan_parts(
         notes=[*notes, *plan.notes],
         forecast=plan.forecast and {**plan.forecast, "without_rule": without_rule},
     )
+
+
+def first_call(tensor_name: str) -> str:
+    """A module's calls share its programs, so what one of them must not keep, none does."""
+    return re.sub(r"@\d+", "", tensor_name)
 
 
 def layer_of(tensor_name: str) -> str:

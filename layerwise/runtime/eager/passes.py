@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from layerwise import _torch
 from layerwise.runtime.eager.gathers import Gathers
+from layerwise.runtime.eager.operators import run_eagerly
 from layerwise.runtime.eager.reduction import Reduction
 from layerwise.runtime.ranks.groups import Ranks
 from layerwise.runtime.ranks.turns import Want, turns_of
@@ -129,6 +130,8 @@ class Passes:
     def lends(self, tensor: Any) -> Tensor | None:
         parameter = self.parameters.get(tensor.sharding.number)
         return parameter if parameter is not None and local(parameter) is local(tensor) else None
+
+    run = run_eagerly
 
     def whole(self, tensor: Any) -> Tensor:
         number = tensor.sharding.number

@@ -23,6 +23,7 @@ from layerwise import _torch
 from layerwise.mesh import Axes
 from layerwise.runtime.eager.early import EarlyMeans
 from layerwise.runtime.eager.passes import Passes
+from layerwise.runtime.module.delivery import Members
 from layerwise.runtime.module.own.means import average_own, average_partial
 from layerwise.runtime.module.own.withheld import release, withhold
 from layerwise.runtime.split.tensor import GradientSplitter, SplitTensor, whole
@@ -93,7 +94,7 @@ class Gradients:
             self._pass.number = _torch.backward_id()
             _torch.after_backward(self._finish)
             self._release()
-            self._pass.averages_early = self._pass.syncs and self._eager and not self.passes.talks
+            self._pass.averages_early = self._armed and self._eager and not self.passes.talks
             self.early.begin() if self._pass.averages_early else self.early.reset()
 
     def enter_program(self, sync: bool) -> None:
@@ -131,11 +132,13 @@ class Gradients:
                     parameter.grad = whole(parameter.grad)
                     self.own.add(id(parameter))
 
-    def count_as_own(self, parameters: Sequence[Tensor]) -> None:
+    def count_as_own(self, members: Members) -> None:
         """Before a program of this rank's alone adds to their gradients."""
         if self.ranks.world.size > 1:
-            self.own.update(map(id, parameters))
-            self.early.before_adding(map(id, parameters))
+            self.own.update(map(id, members.parameters))
+            self.early.before_adding(map(id, members.parameters))
+            if any(count < len(bucket.owners) for bucket, count in members.counts.items()):
+                self.early.wait()  # another part's gradients, which may have to move out of the bucket
 
     def can_be_set(self, parameters: Sequence[Tensor]) -> bool:
         """Whether autograd would do nothing with their gradients but add them to `.grad`, on any rank."""

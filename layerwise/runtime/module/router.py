@@ -88,6 +88,8 @@ class Router:
             or (request.refusal if request else None)
         )
         if cause or request is None or request.runner is None:
+            if request is not None:
+                self.eager.contents()
             (output, course), updates = self._eagerly(args, kwargs, sync, cause or "", agreed), True
             if state_of(self.ranks.device) != state:
                 self.draws.note(drawing, Way.UNFUSED if job.draws_as_ddp and not course.fused_draws else Way.PLAIN)

@@ -19,16 +19,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from layerwise._torch import (
-    TO_COPY,
     OpOverload,
-    autocast_depth,
     in_backward,
     local_tensor,
     mark_parameter,
     overload_name,
     pytree,
     schema,
-    versions,
 )
 from layerwise.errors import LayerwiseError
 from layerwise.graph.capture import rewrites
@@ -57,8 +54,21 @@ _LAYER_WORDS = ("mm", "conv", "linear", "embedding", "_norm", "rnn", "lstm", "gr
 
 def run_operator(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     if lending.lenders and (lender := lending.lender_of(_bases(args, kwargs))):
-        return _in_eager_code(lender, op, args, kwargs)
+        return lender.run(op, args, kwargs)
     return _handler(op)(op, args, kwargs)
+
+
+def run_on_shards(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    return _handler(op)(op, args, kwargs)
+
+
+def computes(op: OpOverload) -> bool:
+    """Whether it reads its operands' elements."""
+    return _handler(op) in (_elementwise, _foreach, _foreach_norm, _reduce, _on_whole)
+
+
+def is_factory(op: OpOverload) -> bool:
+    return _handler(op) is _new
 
 
 SplitTensor.run_operator = staticmethod(run_operator)
@@ -78,7 +88,7 @@ def _handler(op: OpOverload) -> Handler:
     if torch.Tag.inplace_view in op.tags or name in ("set", "resize", "resize_as"):
         return _refuse_reshaping
     if op.is_view:
-        return _view
+        return lazy_view
     if torch.Tag.nondeterministic_seeded in op.tags:
         return _on_whole
     if name in _ELEMENTWISE or torch.Tag.pointwise in op.tags or _has_pointwise_twin(op):
@@ -106,52 +116,7 @@ def _has_pointwise_twin(op: OpOverload) -> bool:
 
 
 def _bases(args: Args, kwargs: Kwargs) -> Iterator[SplitTensor]:
-    yield from (_base(tensor) for tensor in tensors_in((*args, *kwargs.values())) if type(tensor) is SplitTensor)
-
-
-def _in_eager_code(lender: lending.Lender, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    """A rank may be alone on its branch, so no result is split: the others could not help to gather it."""
-    handler, source = _handler(op), args[0] if args else None
-    if handler is _new:
-        return op(local(source), *args[1:], **kwargs)  # type: ignore[arg-type]
-    if op is TO_COPY and _is_autocasts(source, kwargs):
-        return _cast_later(lender, args[0], kwargs["dtype"])
-    arguments = bind(op, args, kwargs) if schema(op).is_mutable else {}
-    if written := [t for t in tensors_in([arguments[name] for name in rewrites.written(op)]) if type(t) is SplitTensor]:
-        if any(tensor.is_cast for tensor in written):
-            raise LayerwiseError(f"`{_name(op)}` writes to a 16-bit copy of a split parameter. Clone the copy first.")
-        if any(lender.lends(_base(tensor)) is not None for tensor in written):
-            lender.before_write()
-            result = handler(op, args, kwargs)
-            lender.forget()
-            return result
-    if written or handler not in (_elementwise, _foreach, _foreach_norm, _reduce, _on_whole):
-        return handler(op, args, kwargs)
-    args, kwargs = pytree.tree_map_only(SplitTensor, whole, (args, kwargs))
-    return op(*args, **kwargs)
-
-
-def _is_autocasts(source: Any, kwargs: Kwargs) -> bool:
-    """Whether it is a cast that autocast makes. That switches itself off meanwhile."""
-    kind, others = source.device.type, kwargs.keys() - {"dtype", "non_blocking"}
-    inside = autocast_depth() > 0 and not torch.is_autocast_enabled(kind)
-    narrows = source.dtype == torch.float32 and kwargs.get("dtype") == torch.get_autocast_dtype(kind) != source.dtype
-    return inside and narrows and not others and _base(source).sharding.is_cut and _base(source).dtype == source.dtype
-
-
-def _cast_later(lender: lending.Lender, source: SplitTensor, dtype: torch.dtype) -> Tensor:
-    """Autograd would save a real copy, and so the whole model in 16 bits."""
-    parameters = [each for each in [lender.lends(_base(source))] if each is not None]
-    before = versions(parameters)
-
-    def cast(tensor: Tensor) -> Tensor:
-        if versions(parameters) != before:
-            raise LayerwiseError("A parameter changed in place between forward and backward. Change it after.")
-        return tensor.to(dtype)
-
-    result: SplitTensor = _view(cast, (source,), {})  # type: ignore[arg-type]
-    result.is_cast = True
-    return result
+    yield from (base_of(tensor) for tensor in tensors_in((*args, *kwargs.values())) if type(tensor) is SplitTensor)
 
 
 def _alias(op: OpOverload, args: Args, kwargs: Kwargs) -> Tensor:
@@ -165,11 +130,11 @@ def _alias(op: OpOverload, args: Args, kwargs: Kwargs) -> Tensor:
     return alias
 
 
-def _view(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+def lazy_view(op: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     source, rest = args[0], args[1:]
     if torch.is_inference_mode_enabled() and not source.is_inference():
         with torch.inference_mode(False):
-            return _view(op, args, kwargs)
+            return lazy_view(op, args, kwargs)
     base, earlier = source.view_of or (source, lambda tensor: tensor)
     outline = torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta")
     ranks = base.sharding.ranks
@@ -353,13 +318,13 @@ def _unscale(op: OpOverload, args: Args, kwargs: Kwargs) -> None:
     dist.all_reduce(found_inf, dist.ReduceOp.MAX)
 
 
-def _base(tensor: SplitTensor) -> SplitTensor:
+def base_of(tensor: SplitTensor) -> SplitTensor:
     return tensor.view_of[0] if tensor.view_of else tensor
 
 
 def _on_whole(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     tensors = tensors_in((*args, *kwargs.values()))
-    bases = [_base(tensor) for tensor in tensors if type(tensor) is SplitTensor]
+    bases = [base_of(tensor) for tensor in tensors if type(tensor) is SplitTensor]
     is_layer = any(word in _name(op) for word in _LAYER_WORDS) and len(bases) < len(tensors) and not in_backward()
     if is_layer and any(isinstance(base, nn.Parameter) and base.sharding.is_cut for base in bases):
         raise _called_directly(op)
@@ -367,9 +332,9 @@ def _on_whole(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     originals: dict[int, Tensor] = {}
 
     def gather(tensor: SplitTensor) -> Tensor:
-        key = id(local_tensor(_base(tensor)))
+        key = id(local_tensor(base_of(tensor)))
         if key not in wholes:
-            wholes[key] = whole(_base(tensor))
+            wholes[key] = whole(base_of(tensor))
         return tensor.view_of[1](wholes[key]) if tensor.view_of else wholes[key]
 
     def swap(tensor: SplitTensor) -> Tensor:
@@ -381,7 +346,7 @@ def _on_whole(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     result = op(*plain_args, **plain_kwargs)
     arguments = bind(op, args, kwargs)
     targets = tensors_in([arguments[name] for name in rewrites.written(op)])
-    written = [_base(tensor) for tensor in targets if type(tensor) is SplitTensor]
+    written = [base_of(tensor) for tensor in targets if type(tensor) is SplitTensor]
     if torch.Tag.nondeterministic_seeded in op.tags and (written or len(bases) == len(tensors)):
         ranks = bases[0].sharding.ranks  # copies of one element must get one draw
         ranks.world.agree(f"a random draw for a split tensor of shape {tuple(bases[0].shape)}")

@@ -5,9 +5,11 @@ Autograd saves the split tensor, or a view of it that holds no data, so backward
 
 import weakref
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
+
+from layerwise._torch import OpOverload
 
 
 class Lender(Protocol):
@@ -17,6 +19,8 @@ class Lender(Protocol):
 
     def lends(self, tensor: Tensor) -> Tensor | None:
         """The parameter whose shard `tensor` has, if it is one of this model's."""
+
+    def run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
     def whole(self, tensor: Tensor) -> Tensor: ...
 

@@ -1,10 +1,13 @@
 """A model that cannot be captured whole is planned in parts, and finding them leaves nothing behind."""
 
 import copy
+import functools
 import random
+import warnings
 
 import pytest
 import torch
+from compilers import fusing_with
 from same_as_ddp import Lambda
 from torch import nn
 
@@ -119,3 +122,39 @@ def test_an_older_file_of_a_model_without_a_program_is_all_eager():
     for key in ("eager_share", "parts", "eager"):
         del data[key]
     assert layerwise.Plan.from_dict(data).eager_share == 1
+
+
+def test_what_one_call_of_a_module_must_recompute_all_do():
+    def forward(m, x):
+        for _ in range(6):
+            x = m.block(x) / float(x[0, 0] != 0)
+        return x
+
+    module = Lambda(forward, block=nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU()))
+    example = (torch.ones(4096, 64),)
+    free = layerwise.find_plan(module, example, cluster="cpu:1")
+    saved = layerwise.find_plan(module, example, cluster="cpu:1", memory=int(0.9 * free.peak_bytes)).saved
+    assert any("@" in name for name in saved) and {name.partition("@")[0] for name in saved} <= saved.keys()
+
+
+def test_a_dry_run_for_gpus_plans_the_parts_under_their_autocast():
+    with warnings.catch_warnings(action="ignore"), torch.autocast("cuda", torch.bfloat16):
+        plan = layerwise.find_plan(model(), (X,), cluster="h100:2")
+    assert len(plan.parts) == 3 and plan.options["autocast"] == "bfloat16"
+    assert any(layer["op"] == "cast" for layer in plan.layers)
+
+
+def test_equal_parts_share_their_compiled_kernels():
+    def compilations(count):
+        def forward(m, x):
+            return functools.reduce(lambda x, each: each(x) / float(x.detach()[0, 0] != 0), m.blocks, x)
+
+        blocks = nn.ModuleList(nn.Sequential(nn.Linear(8, 4), nn.GELU(), nn.Linear(4, 8)) for _ in range(count))
+        x = X.clone().requires_grad_()
+        parallel = layerwise.parallelize(Lambda(forward, blocks=blocks), (x,), cluster="cpu:1", fuse=True)
+        with fusing_with("traced") as own:
+            parallel(x).sum().backward()
+        assert [runner.executor.fused for runner in parallel.programs()] == [True] * count
+        return own.call_count
+
+    assert 0 < compilations(2) == compilations(5)

@@ -93,7 +93,7 @@ class EagerModel:
     def __call__(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], sync: bool, way: Way, cause: str, tries_parts: bool
     ) -> tuple[Any, Course]:
-        """Collective. `cause` is why no one program serves the call."""
+        """Collective. `cause` is why no one program serves the call, for which `contents` has just been called."""
         course = Course(sync, way, None if tries_parts else cause)
         course.planned = bool(self._planned) and torch.is_grad_enabled() and not self._trained
         self._trained |= course.planned
@@ -108,7 +108,8 @@ class EagerModel:
         return self._enter(course, lambda: _torch.call_around(self.module, forward, args, kwargs)), course
 
     def _enter(self, course: Course, run: Callable[[], Any]) -> Any:
-        job, contents = self.job, self.contents()
+        job, contents = self.job, self._contents
+        assert contents is not None
         if torch.is_grad_enabled():
             job.gradients.expect_eager(contents.parameters, course.sync)
         self._share.begin()

@@ -87,7 +87,8 @@ class PartCall:
             nodes = {value: node for value, (node, _) in zip(values, ctx.next_functions, strict=True)}
         if not nodes or any(_torch.will_run(nodes[value]) for value in runner.parameters):
             model.enter_eager(self.sync)
-            model.count_as_own(runner.members.parameters * (not passes.talks))
+            if not passes.talks:
+                model.count_as_own(runner.members)
         saved = ctx.saved_tensors if self.checkpointed else None  # this runs the call again
         call, unusual = self.call, self._unusual(nodes)
         if not unusual and call is not None and not self._goes_together(call):
