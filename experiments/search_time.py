@@ -78,6 +78,8 @@ SPEEDS = [
     ("Llama 70B, 2×8,192", "h100:32x8", {"replicas": 32}, 1),
     ("Llama 405B, 1×8,192", "h100:2048x8", {"replicas": 1024}, 2),
 ]
+# The same for the search alone: building the tables, and solving.
+SEARCH_LIMITS = {("Inception-v3", "h100:4"): 0.5, ("Inception-v3", "h100:8x8"): 3}
 SHORTENED = [
     ("Llama 8B, 2×8,192", "h100:8", {}),
     ("Llama 8B, 1×4,096", "h100:128x8", {"memory": "27GiB"}),
@@ -164,7 +166,8 @@ def speeds(over):
         times = (f"{seconds:.2f}" for seconds in (export, search["total_seconds"], search["seconds"]))
         figures = f"{ratio:.2f}×", f"{limit}×", f"{search['gib']:.2f}", f"{plan.step_seconds * 1e3:.1f}"
         rows.append([name, where(cluster, options), *times, *figures, f"{search['gap']:.2%}"])
-        if ratio > limit or search["gap"] > MOST_GAP or search["gib"] > MOST_GIB:
+        is_slow = ratio > limit or search["seconds"] / export > SEARCH_LIMITS.get((name, cluster), limit)
+        if is_slow or search["gap"] > MOST_GAP or search["gib"] > MOST_GIB:
             over.append(rows[-1])
     times = "`torch.export`, s", "`find_plan`, s", "Its search, s"
     return markdown(("Model", "Cluster", *times, "Ratio", "Limit", "Host's GiB", "Step, ms", "Gap"), rows, 2)
