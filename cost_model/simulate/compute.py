@@ -9,6 +9,7 @@ import torch
 
 from layerwise.cost_model.cluster.device import Device
 from layerwise.cost_model.simulate import constants
+from layerwise.cost_model.simulate.heads import HeadShard
 from layerwise.graph.factors import REPLICA
 from layerwise.graph.ir import Layer
 from layerwise.graph.local import Placed, Split, folds, operand_spans, result_spans, vectorises
@@ -168,6 +169,8 @@ class ComputeModel:
         private = needs.private_bytes * share
         if len(needs.views) == len(results):
             forward, backward = 0.0, (launch + sum(sizes) / self.bytes_per_second if sum(results) < operands[0] else 0)
+        elif rule.flops and "chunks" in layer.traits:
+            forward, backward = self._chunked(layer, work)
         elif rule.flops:
             arithmetic = rule.flops * share / self._flops_per_second(layer, work, dict(work.lengths))
             arithmetic *= heaviest_load(layer, work)
@@ -196,23 +199,31 @@ class ComputeModel:
             backward += constants.EAGER_LAYER_SECONDS[1] * calls
         return Times(forward, backward if needs.outputs else 0)
 
+    def _chunked(self, layer: Layer, work: Work) -> Times:
+        shard = HeadShard.of(layer, dict(work.lengths), self.device.kind)
+        rate = self._matrix_rate(layer, shard.dtype, min(shard.hidden, shard.classes))
+        return Times(*(work.held * s for s in shard.seconds(rate, self.bytes_per_second, self.device.kernel_seconds)))
+
     def _slowdown(self, layer: Layer) -> float:
         if self.fused or self.device.kind != "cuda" or layer.results[0].order != (0, 2, 3, 1):
             return 1
         return max((constants.CHANNELS_LAST_SLOWDOWN.get(trait, 1) for trait in layer.traits), default=1)
 
     def _flops_per_second(self, layer: Layer, work: Work, lengths: Mapping[str, int]) -> float:
-        dtype, tf32 = layer.autocast or layer.results[0].dtype, uses_tf32(layer)
+        sizes = {**layer.rule.sizes, **lengths}
+        # A convolution contracts over its window too, which its arithmetic per output shows.
+        outputs = math.prod(layer.results[0].shape)
+        contracted = layer.rule.flops / 2 / outputs * sizes.get("reduce", 1) / layer.rule.sizes.get("reduce", 1)
+        shortest = min(contracted, sizes["channel"] if "channel" in self.shape(layer).matrix_factors else contracted)
+        return self._matrix_rate(layer, layer.autocast or layer.results[0].dtype, shortest)
+
+    def _matrix_rate(self, layer: Layer, dtype: torch.dtype, shortest: float) -> float:
+        tf32 = uses_tf32(layer)
         rate = self.device.flops_per_second(dtype, tf32) * (1 if self.device.measured else constants.MATRIX_EFFICIENCY)
         # Without tensor cores, cuDNN runs dense 3×3 convolutions by Winograd's method.
         plain = self.device.flops_per_second(dtype, tf32) == self.device.fp32_flops_per_second
         if self.device.kind == "cuda" and plain and dtype == torch.float32 and suits_winograd(layer):
             rate *= WINOGRAD_GAIN
         rate *= constants.ATTENTION_EFFICIENCY if "attention" in layer.traits else 1
-        sizes = {**layer.rule.sizes, **lengths}
-        # A convolution contracts over its window too, which its arithmetic per output shows.
-        outputs = math.prod(layer.results[0].shape)
-        contracted = layer.rule.flops / 2 / outputs * sizes.get("reduce", 1) / layer.rule.sizes.get("reduce", 1)
-        shortest = min(contracted, sizes["channel"] if "channel" in self.shape(layer).matrix_factors else contracted)
         half = constants.HALF_SPEED_LENGTH[self.device.kind][2 if dtype.itemsize <= 2 else 4]
         return rate * shortest / (shortest + half)

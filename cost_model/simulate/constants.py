@@ -48,6 +48,7 @@ ATTENTION_EFFICIENCY = 0.45  # share of a matrix product's rate: softmax and dro
 HALF_SPEED_LENGTH = {"cuda": {4: 24, 2: 48}, "cpu": {4: 12, 2: 12}}
 SHORTER_EXPOSED = 0.3  # share of the shorter of a product's arithmetic and traffic that the longer does not hide
 MOST_BACKWARD_PRODUCTS = 2.5  # forwards: the most that the backward of a layer of matrix products takes
+SOFTMAX_SLOWDOWN = {"cuda": 1.0, "cpu": 2.0}  # times its traffic: what a chunked loss takes between its products
 FUSED_SHARE = 0.4  # share of its own time that an elementwise layer adds to the kernel that it joins, in the search
 FUSED_REPLAY_PASSES = 2, 0.5  # passes over a tensor to recompute it in a kernel: if backward reads it, and if not
 FRESH_WRITES = {"cuda": 1.0, "cpu": 2.5}  # times the bytes: a CPU's new tensor is not cached, and may take page faults

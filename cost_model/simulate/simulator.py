@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from layerwise.cost_model.cluster import Cluster
 from layerwise.cost_model.simulate import constants
 from layerwise.cost_model.simulate.compute import ComputeModel
+from layerwise.cost_model.simulate.heads import head_bytes
 from layerwise.cost_model.simulate.lifetimes import Lifetimes, lifetimes, workspace_bytes
 from layerwise.cost_model.simulate.links import LinkModel, mask_of
 from layerwise.cost_model.simulate.repeats import Repeats
@@ -222,12 +223,16 @@ class Simulator:
         on_gpu = self.cluster.device.kind == "cuda"
         change[0] += input_bytes(program) * on_gpu  # a CUDA graph has copies
         scratch = [
-            on_gpu * workspace_bytes(task) + self.timing.padding_bytes(task)
-            if isinstance(task, Compute) and task.placed.layer.rule.flops
-            else 0
+            self._scratch_bytes(task) if isinstance(task, Compute) and task.placed.layer.rule.flops else 0
             for task in tasks
         ]
         return fixed, fixed + np.cumsum(change[:-1], dtype=np.int64) + np.array(scratch, np.int64)
+
+    def _scratch_bytes(self, task: Compute) -> int:
+        kind = self.cluster.device.kind
+        if "chunks" in task.placed.layer.traits:
+            return head_bytes(task, kind)
+        return (kind == "cuda") * workspace_bytes(task) + self.timing.padding_bytes(task)
 
     def stream_seconds(self, program: Program, counts: tuple[int, ...]) -> dict[int, float]:
         """The compute's time under each stream count, from the scheduler that the runtime uses on kernels."""

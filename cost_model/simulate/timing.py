@@ -92,7 +92,7 @@ def unwritten(program: Program) -> set[Slot]:
 def is_awkward(layer: Layer) -> bool:
     """Whether it is a 16-bit matrix product whose sizes get padded to eights."""
     sizes = (layer.rule.sizes.get(factor, 0) for factor in ("channel", "reduce"))
-    product = bool(layer.rule.flops) and not layer.is_convolution
+    product = bool(layer.rule.flops) and not layer.is_convolution and "chunks" not in layer.traits
     return product and layer.results[0].dtype.itemsize == 2 and any(size % LANES for size in sizes)
 
 

@@ -16,6 +16,7 @@ from layerwise.graph.ir import Autograd, Graph, Layer, Value, empty
 from layerwise.graph.local import Placed
 from layerwise.graph.rules import patterns
 from layerwise.graph.rules.attention.restated import restate_attention
+from layerwise.graph.rules.head.restated import chunk_heads
 from layerwise.graph.symbolic.sizes import formulas_in
 from layerwise.mesh import Mesh
 
@@ -23,7 +24,8 @@ from layerwise.mesh import Mesh
 def analyse(graph: Graph) -> None:
     patterns.simplify(graph)
     restate_attention(graph)
-    layers = on_demand(live_layers(graph), graph)
+    graph.layers = live_layers(graph)
+    layers = on_demand(live_layers(graph) if chunk_heads(graph) else graph.layers, graph)
     name_layers(layers)
     graph.layers = []
     for layer in layers:

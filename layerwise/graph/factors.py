@@ -33,6 +33,7 @@ Trait = Literal[
     "reinterprets",  # it reads neighbouring elements as one, so it minds the offset and the strides of dims of size 1
     "long_sums",  # its statistics run over more than a row, and so take a pass of their own
     "slides",  # a convolution with the arguments of `conv2d`, whose `local` can compute any run of rows
+    "chunks",  # it is `head_loss`, which makes its logits a chunk of rows at a time
     # The kernel that it runs, where that has costs or switches of its own:
     "convolution", "attention", "recurrent", "batch_norm", "max_pool", "avg_pool",
 ]  # fmt: skip
@@ -126,6 +127,8 @@ class TwoPass:
     measure: Local
     finish: Callable[[Shard, Arguments, torch.Tensor], Any]  # gets the statistics stacked on a new first dim
     across_replicas: bool = False
+    measured: tuple[str, ...] = ()  # the operands of a matrix product, which `finish` does not get
+    early_results: int = 0  # `measure` gives so many of the last results itself, after its statistics
 
 
 @dataclass
@@ -168,7 +171,7 @@ def rule(*operators: object, traits: Iterable[Trait] = ()) -> Callable[[Maker], 
     """Registers `function(arguments, result_shapes) -> Rule | None` for operators, or for single overloads."""
     keys, declared = [_torch.operator_of(operator) for operator in operators], frozenset(traits)
     for key in keys:
-        if not isinstance(key, _torch.Operator) and getattr(key, "__module__", None) != "layerwise.graph.operators":
+        if not isinstance(key, _torch.Operator) and not str(getattr(key, "__module__", "")).startswith("layerwise."):
             name = getattr(key, "__name__", key)
             raise LayerwiseError(f"A rule needs an operator of torch.ops or a torch.library.custom_op, not {name}.")
 

@@ -20,10 +20,19 @@ def behind(graph: Graph, ends: Iterable[Value]) -> set[Value]:
     return found
 
 
+def loss_beside(value: Value) -> Value | None:
+    """For a chunked head's logits, also scaled or cast, the loss that the same layer makes of them."""
+    while (layer := value.producer) and layer.rule.cheap and len(layer.operands) == 1:
+        value = layer.operands[0]
+    return layer.results[0] if layer and "chunks" in layer.traits and value is not layer.results[0] else None
+
+
 def sources_of(graph: Graph, ends: Iterable[Value]) -> set[int]:
     """The outputs from which one of `ends` is computed."""
-    found = behind(graph, map(base_of, ends))
-    return {index for index, value in enumerate(graph.outputs) if base_of(value) in found}
+    bases = set(map(base_of, ends))
+    found = behind(graph, bases)
+    losses = found | bases
+    return {i for i, value in enumerate(graph.outputs) if base_of(value) in found or loss_beside(value) in losses}
 
 
 def likely_read(graph: Graph) -> frozenset[int]:

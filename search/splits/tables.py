@@ -98,7 +98,7 @@ def layer_costs(space: Space, simulator: Simulator, layer: Layer, saved: tuple[i
         if rule.two_pass and takes_two_passes(Placed(layer, split, space.mesh, space.replicas)):
             mask = mask_of(tuple(axis for axis, factor in enumerate(split) if factor in rule.two_pass.factors))
             exchange_seconds = float(timing.links.seconds(ALL_GATHER, mask, STATISTICS_BYTES))
-            seconds = seconds * (1 if timing.fused else 2) + 2 * exchange_seconds
+            seconds = seconds * (1 if timing.fused or rule.flops else 2) + 2 * exchange_seconds
         rows.append((seconds + TIE_SECONDS * place, size_bytes))
     table = np.array(rows)
     return Costs(table[:, 0], activation_bytes=table[:, 1])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from layerwise.graph.factors import Arguments, Rule, Shard, TwoPass, rule
-from layerwise.graph.kernels.compact_loss import Surprise
+from layerwise.graph.kernels.compact_loss import MEAN, NONE, Criterion, Surprise
 from layerwise.graph.rules.common import (
     SPATIAL,
     Shapes,
@@ -20,8 +20,6 @@ from layerwise.graph.rules.common import (
     wide,
 )
 from layerwise.graph.rules.normalisation import combine_exponentials, exponential_sums
-
-NONE, MEAN, SUM = range(3)  # torch's codes for `reduction`
 
 
 @rule(
@@ -54,9 +52,13 @@ def own_targets(shard: Shard, a: Arguments) -> Tensor:
 
 
 def target_weights(a: Arguments, target: Tensor, dtype: torch.dtype) -> Tensor:
-    counted = target != a.ignore_index
-    weights: Tensor = counted if a.weight is None else a.weight[target * counted].masked_fill(~counted, 0)
-    return weights.to(dtype)
+    return Criterion(a.self.shape[1], a.weight, a.ignore_index, 0, dtype).target_weights(target)
+
+
+def combined(parts: Tensor) -> Tensor:
+    """The columns that `Criterion.losses` takes, from those of each shard of the classes."""
+    exponentials = torch.stack(combine_exponentials(parts[..., 0], parts[..., 1]), -1)
+    return torch.cat([exponentials, parts[..., 2:].sum(0)], -1)
 
 
 def divided(total: Tensor, a: Arguments) -> Tensor:
@@ -95,8 +97,7 @@ def soft_cross_entropy(a: Arguments) -> Rule:
 
 @rule(aten.cross_entropy_loss.default)
 def cross_entropy(a: Arguments, shapes: Shapes) -> Rule | None:
-    """The classes are `channel`. With z = log Σ exp(x), class weights w, target t and smoothing s, a position's
-    loss is (1 - s)·w[t]·(z - x[t]) + s·Σ w·(z - x) / classes, so four numbers a position are all that travels."""
+    """The classes are `channel`. Where they are split, the four numbers of a `Criterion` are all that travels."""
 
     def measure(shard: Shard, a: Arguments) -> Tensor:
         x, target = a.self.to(dtype), own_targets(shard, a)
@@ -111,13 +112,9 @@ def cross_entropy(a: Arguments, shapes: Shapes) -> Rule | None:
         return torch.stack(statistics, -1)
 
     def finish(shard: Shard, a: Arguments, parts: Tensor) -> Tensor:
-        peak, total = combine_exponentials(parts[..., 0], parts[..., 1])
-        normaliser, target = peak + total.log(), own_targets(shard, a)
-        losses = target_weights(a, target, dtype) * (peak - parts[..., 2].sum(0) + total.log())
-        if a.label_smoothing:
-            spread = normaliser * (classes if a.weight is None else a.weight.sum()) - parts[..., 3].sum(0)
-            losses = (1 - a.label_smoothing) * losses + a.label_smoothing / classes * spread
-        return reduced(losses, target, a)
+        target = own_targets(shard, a)
+        criterion = Criterion(classes, a.weight, a.ignore_index, a.label_smoothing, dtype)
+        return reduced(criterion.losses(combined(parts), target), target, a)
 
     def local(shard: Shard, a: Arguments) -> Any:
         if not shard.compact or a.self.ndim != 2 or a.label_smoothing or not a.self.numel():

@@ -94,7 +94,7 @@ class Kernel:
 
     @property
     def is_matmul(self) -> bool:
-        return self.name.split(".")[1:2] in (["mm"], ["addmm"], ["bmm"], ["baddbmm"])
+        return self.name.split(".")[1:2] in (["mm"], ["addmm"], ["bmm"], ["baddbmm"], ["chunked_mm"])
 
     @property
     def workspace_bytes(self) -> int:
