@@ -29,6 +29,9 @@ def train_and_decode(family, device="cpu", **options):
     calls = [{"input_ids": each, "labels": each} for each in tokens]
     cluster = f"{'cpu' if device == 'cpu' else 'h100'}:{ranks()}"
     with warnings.catch_warnings(action="error", category=layerwise.FallbackWarning):
+        warnings.filterwarnings(
+            "ignore", ".*without CUDA graphs: .*grouped"
+        )  # torch's float32 kernel reads the offsets
         model = layerwise.parallelize(copy.deepcopy(plain), (), calls[0], cluster=cluster, **options)
         for call in calls:
             got, want = model(**call), plain(**call)

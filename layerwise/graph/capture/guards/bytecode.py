@@ -81,6 +81,8 @@ def scan(code: CodeType) -> Scan:
             path = Path(value, "global" if name == "LOAD_GLOBAL" else "either" if name == "LOAD_NAME" else "local")
             measured = index > 1 and listed[index - 2][:2] == ("LOAD_GLOBAL", "len")
             index = extend(path, listed, index, measured)
+            # From Python 3.12, `super()` loads the class, though it reads only what it would of `self`.
+            path.used &= not (value == "__class__" and listed[index + 1].name == "LOAD_SUPER_ATTR")
             paths.append(path)
         elif name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             paths.append(Path(value, "global", used=False))

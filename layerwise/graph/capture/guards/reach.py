@@ -257,8 +257,12 @@ class Reach:
                 self.use(start, names | more)
             stack += self._inside(item, names)
             if native_base(type(item)) is not type(item) or table_of(item) is not None or issubclass(type(item), type):
-                found = [self.attribute(item, name, if_present=True) for name in names]
-                stack += [each for each in found if each is not WHOLE and each is not COMPUTED]
+                found = {name: self.attribute(item, name, if_present=True) for name in names}
+                if "__dict__" in names and issubclass(type(item), type | types.FunctionType):
+                    # From one such table to the next, the walk would reach every module that is loaded.
+                    table = found.pop("__dict__")
+                    self.use([table] * (table is not WHOLE and table is not COMPUTED), names - {"__dict__"})
+                stack += [each for each in found.values() if each is not WHOLE and each is not COMPUTED]
 
     def _inside(self, item: Any, names: Names) -> Iterable[Any]:
         """Notes the state that C code keeps in `item`, and returns the objects there."""

@@ -8,6 +8,7 @@ import ctypes
 import dataclasses
 import enum
 import functools
+import itertools
 import logging
 import multiprocessing
 import operator
@@ -49,6 +50,15 @@ def item(holder, key, read=None):
 class Heir(Helper):
     def __call__(self):
         return super().gain
+
+
+class Mapped:
+    """Like a config of transformers. What its methods have attached to them is none of the call's business."""
+
+    def __getattribute__(self, name):
+        return super(Mapped, self).__getattribute__(name)  # noqa: UP008
+
+    __getattribute__.elsewhere = types.SimpleNamespace(numbers=itertools.count())
 
 
 class Proxy:
@@ -103,6 +113,7 @@ SETTINGS |= {
     "__dict__": lambda: attribute(space(), lambda h: h.__dict__.get("gain")),
     "asdict": lambda: attribute(Slotted(), lambda h: dataclasses.asdict(h)["gain"]),
     "copy": lambda: attribute(space(), lambda h: __import__("copy").copy(h).gain),
+    "deepcopy": lambda: attribute(Mapped(), lambda h: __import__("copy").deepcopy(h).gain),
     "eval": lambda: attribute(space(), lambda h: eval("h.gain")),
     "match": lambda: attribute(Helper(), matches),
     "either": lambda: attribute(space(), lambda h: (h if X.ndim else Helper).gain),
