@@ -208,3 +208,11 @@ def test_a_plan_for_several_batches_reduces_and_updates_once():
 def test_steps_replay_on_a_gpu(kind):
     model, fused = compare(kind, device="cuda")
     assert fused and model.measurements()["kernels"]
+
+
+def test_a_step_works_beside_the_option_outputs():
+    def make():
+        return Lambda(lambda m, x: (m.net(x), x.sum()), net=small_cnn())
+
+    model, _ = compare(loss=lambda model, x: loss_of(model(x)[0]), make=make, outputs=[0])
+    assert as_one_program(model) == [True]

@@ -104,7 +104,7 @@ class Provider:
 
     def _graph(self, upcoming: Upcoming, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Graph | CaptureError:
         job, within = self.job, None if self.path is None else Within.of(self.model, self.path)
-        keys = keys_for_call(self.module, job.plan.options) if self.path is None else None
+        keys = keys_for_call(self.module, job.plan.options) if self.module is self.model and not within else None
         try:
             settings = job.ranks.device, torch.is_grad_enabled(), job.plan.compact
             return capture(self.module, args, kwargs, *settings, upcoming, within, outputs=keys)
