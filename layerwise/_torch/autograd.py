@@ -145,6 +145,11 @@ def has_plain_hook(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def is_transformed() -> bool:
+    """Inside `vmap`, `torch.func.grad` or forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
 def checkpoint_frame() -> tuple[Any, bool] | None:
     """What stands for the `checkpoint(use_reentrant=False)` call under way, and whether it is being recomputed."""
     hooks = saved_tensor_hooks()

@@ -58,7 +58,10 @@ class Visit:
         if self.obstacle is not None:
             raise self.obstacle
         tensors = [form.on("meta") for form in self.forms]
-        return trees.unflatten(self.skeleton, (tensors[index] for index in self.firsts))  # type: ignore[no-any-return]
+        try:
+            return trees.unflatten(self.skeleton, (tensors[index] for index in self.firsts))  # type: ignore[no-any-return]
+        except Exception as error:  # a container's constructor may check them, as `PackedSequence`'s does
+            raise CaptureError(f"its arguments cannot be built without values: {first_line(error)}") from error
 
     def walk(self) -> Iterator["Visit"]:
         yield self

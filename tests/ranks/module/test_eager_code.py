@@ -12,7 +12,9 @@ from beside_ddp import ANY, beside_ddp, mine, stepped
 from same_as_ddp import Lambda, assert_same_gradients, batch, ddp_backward, loss_of, rank, wrap
 from thinning import soak
 from torch import nn
-from torch.nn.utils import spectral_norm
+from torch.func import functional_call
+from torch.nn.utils import prune, spectral_norm
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
 import layerwise
@@ -73,6 +75,30 @@ def layers_of_every_kind(strategy, with_parts):
 )
 def test_layers_of_every_kind(ranks, size, strategy, with_parts):
     ranks(size).run(layers_of_every_kind, strategy, with_parts)
+
+
+def habits_of_uncaptured_models(strategy):
+    def forward(m, x):
+        lengths = [5, 2 + rank(), 2]
+        y = pad_packed_sequence(m.recurrent(pack_padded_sequence(m.scripted(x), lengths, True))[0], True)[0]
+        weights = dict(m.inner.named_parameters())
+        slopes = torch.autograd.grad(m.inner(y).square().mean(), list(weights.values()), create_graph=True)
+        adapted = {name: weight - slope for (name, weight), slope in zip(weights.items(), slopes, strict=True)}
+        return torch.vmap(m.mapped)(functional_call(m.inner, adapted, (m.pruned(y),)))
+
+    def make():
+        layers = {name: nn.Linear(8, 8) for name in ("inner", "mapped", "pruned")}
+        prune.custom_from_mask(layers["pruned"], "weight", torch.ones(8, 8).tril())
+        with warnings.catch_warnings(action="ignore"):
+            scripted = torch.jit.script(nn.Linear(8, 8))
+        return Lambda(forward, **layers, scripted=scripted, recurrent=nn.GRU(8, 8, batch_first=True))
+
+    beside_ddp(train, make, ((mine(0, SHAPE),),), ANY, strategy=strategy)
+
+
+@pytest.mark.parametrize("strategy", ["sharded", "data"])
+def test_packed_sequences_inner_steps_vmap_pruning_and_scripts(ranks, strategy):
+    ranks(2).run(habits_of_uncaptured_models, strategy)
 
 
 def chain(m, x):

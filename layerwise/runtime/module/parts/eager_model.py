@@ -58,6 +58,7 @@ class EagerModel:
         self._planned = {part["module"] for part in job.plan.parts}
         self._planned_eager = {own["module"] for own in job.plan.eager} - self._planned
         self._contents: Holdings | None = None
+        self._own: set[int] = set()  # the ids of its parameters
         self._detours: dict[nn.Module, _torch.Detour] = {}
         self._checkpoints: weakref.WeakKeyDictionary[Any, Checkpointed] = weakref.WeakKeyDictionary()
         self._tunings: dict[type, StreamTuning] = {}
@@ -88,6 +89,9 @@ class EagerModel:
             self._contents = Holdings(
                 watch.guards(), *tensors, modes_of(self.module), any(map(_torch.is_compiled, modules))
             )
+            self._own = set(map(id, self._contents.parameters))
+            for part in self.parts.values():
+                part.note_parameters(self._own)
         return self._contents
 
     def __call__(
@@ -223,6 +227,7 @@ class EagerModel:
     def _new_part(self, path: str, order: int, module: nn.Module) -> Part:
         learnt = Learnt(self._tunings.setdefault(type(module), StreamTuning()))
         self.parts[module] = Part(path, order, module, replace(self._parts_job, learnt=learnt))
+        self.parts[module].note_parameters(self._own)
         return self.parts[module]
 
     @functools.cached_property

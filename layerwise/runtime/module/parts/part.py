@@ -1,8 +1,9 @@
 """Serves the calls of one submodule's `forward` from programs of its own, where it can."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import threading
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -39,6 +40,7 @@ class Course:
     obstacle: str | None = None  # to any program
     planned: bool = False  # its programs are worth compiling at once
     fused_draws: bool = False  # so far
+    thread: int = field(default_factory=threading.get_ident)
 
     @contextlib.contextmanager
     def hindered_by(self, obstacle: str | None) -> Iterator[None]:
@@ -58,7 +60,7 @@ class Part(Server):
 
     def start(self, args: Sequence[Any], kwargs: Mapping[str, Any], course: Course) -> PartCall | str:
         """A call that is ready to run, or why the module must run eagerly."""
-        if cause := course.obstacle or self.obstacle:
+        if cause := course.obstacle or self.obstacle or self._passing_obstacle(course):
             return cause
         checkpointed = _torch.checkpoint_frame() is not None
         with _torch.without_saved_tensor_hooks() if checkpointed else contextlib.nullcontext():
@@ -93,6 +95,20 @@ class Part(Server):
             call = self._prepare(request, tensors, course, agreed, drawing)
         self._tensors = tensors
         return PartCall(self, request, call, self.passes.turns_taken, checkpointed)
+
+    def note_parameters(self, own: Container[int]) -> None:
+        """`own` has the ids of the model's."""
+        tables = (_torch.tensor_tables(each)[0] for each in self.programs.module.modules())
+        self._tables, self._own = [table.values() for table in tables if table], own
+
+    def _passing_obstacle(self, course: Course) -> str | None:
+        if _torch.is_transformed():
+            return "it runs under a transform of `torch.func`"
+        if threading.get_ident() != course.thread and not _torch.in_backward():
+            return "another thread calls it"
+        if not all(id(tensor) in self._own for table in self._tables for tensor in table if tensor is not None):
+            return "it is called with other tensors for its parameters"  # as by `functional_call`
+        return None
 
     def repeat(self, call: PartCall, args: Sequence[Any], kwargs: Mapping[str, Any], course: Course) -> None:
         """Readies a call that `checkpoint` runs again. It must save what it saved before, whatever other ranks do."""
