@@ -15,9 +15,9 @@ from torch.profiler import ProfilerActivity, profile
 
 import layerwise
 
-SIZES = {"num_hidden_layers": 16, "hidden_size": 640, "intermediate_size": 2560, "num_attention_heads": 10}
+SIZES = {"num_hidden_layers": 12, "hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8}
 VOCABULARY, ROWS, SHORTEST, LONGEST = 2048, 2, 16, 48
-WARM_STEPS, STEPS = 2, 2
+WARM_STEPS, STEPS = 2, 1
 
 
 def text(length):

@@ -51,7 +51,7 @@ def fake_parameter(mode: FakeTensorMode, like: Tensor, device: torch.device) -> 
 def _form(tensor: Any) -> FakeForm:
     """Raises `TypeError` if there is more to know of the tensor."""
     plain = type(tensor) is FakeTensor and tensor.constant is None and torch._C._has_storage(tensor)
-    if not plain or tensor._has_symbolic_sizes_strides or tensor.is_conj() or tensor.is_neg():
+    if not plain or tensor.is_conj() or tensor.is_neg():
         raise TypeError
     return FakeForm(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.fake_device)
 
@@ -60,11 +60,13 @@ def _key(item: Any, tensors: list[Tensor]) -> object:
     kind = type(item)
     if kind in _PLAIN:
         return kind, item
+    if kind is torch.SymInt:
+        return item.node.expr
     if isinstance(item, list | tuple):
         return tuple([_key(each, tensors) for each in item])
     form = _form(item)
     tensors.append(item)
-    return form, item.requires_grad
+    return _key(form, tensors) if item._has_symbolic_sizes_strides else form, item.requires_grad
 
 
 class FakeResults:
@@ -107,7 +109,8 @@ class FakeResults:
             storage = result.untyped_storage()._cdata
             if storage in storages:
                 index = storages.index(storage)
-                if storages.count(storage) > 1:
+                is_symbolic = result._has_symbolic_sizes_strides or tensors[index]._has_symbolic_sizes_strides
+                if storages.count(storage) > 1 or (is_symbolic and result is not tensors[index]):
                     return
                 recipes.append((None if result is tensors[index] else form, index))
             elif storage in fresh or form.offset or result.requires_grad:

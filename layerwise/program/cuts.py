@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from layerwise.graph.ir import Graph, Layer
 from layerwise.program.tasks import BOUNDARIES, Backward, Compute, Forward, Program, Replay, Slot, Task
+from layerwise.program.transfers import BUCKET_BYTES
 
 FEWEST_LAYERS = 8  # of a region: a step without CUDA graphs pays Python for each
+FEWEST_ALIGNED = 16  # layers
 FLOPS_PER_FREE_BYTE = 5000  # of a block's forward; on a GPU, so much traffic adds about 1% to its whole step
 BESIDE = 6  # tasks
 NEARBY_KERNELS = 3  # such as the three projections that share a normalisation
@@ -31,10 +33,18 @@ def block_numbers(graph: Graph) -> dict[Layer, Hashable]:
 
 
 def parameter_blocks(graph: Graph) -> Mapping[str, Hashable]:
-    """The block of each parameter that only one uses, by name. Buckets line up with these."""
+    """The block of each parameter that only one uses, by name. Buckets line up with these.
+
+    Short blocks with little weight are left out: they are quick to compile, and uneven buckets would cost each step.
+    """
     if graph.parameter_blocks is not None:
         return graph.parameter_blocks
     numbers, found = block_numbers(graph), dict[str, Hashable]()
+    for run in graph.runs:
+        first = graph.layers[run.start : run.start + run.length]
+        weights = {value.stored for layer in first for value in layer.operands if value.kind == "parameter"}
+        if run.length < FEWEST_ALIGNED and 2 * sum(value.size_bytes for value in weights) <= BUCKET_BYTES:
+            numbers |= dict.fromkeys(graph.layers[run.start : run.stop])
     for value, layer, _ in graph.uses():
         if value.kind == "parameter":
             found[value.name] = own if (own := numbers.get(layer)) == found.get(value.name, own) else None

@@ -5,13 +5,16 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pytest
+import torch
 from small_models import graph_of, mlp, setting_for, transformer
+from torch import nn
 
 from layerwise import find_plan
 from layerwise.cost_model.cluster.file import load_cluster
 from layerwise.cost_model.simulate.simulator import simulator_for
 from layerwise.mesh import Mesh
 from layerwise.program.build import Choices, build
+from layerwise.program.cuts import parameter_blocks
 from layerwise.program.saved import apply_fates, fence_regions
 from layerwise.program.tasks import Collective, Fence, Replay
 from layerwise.program.transfers import BUCKET_BYTES, FIRST_BUCKET_BYTES
@@ -62,8 +65,21 @@ class TestClosedForms:
 def test_gradients_travel_in_buckets_that_start_small():
     program, _ = program_for(mlp([512] * 61, BATCH), 2, strategy="data")
     sizes = [task.size_bytes for task in program.backward if isinstance(task, Collective)]
-    assert sizes[0] == FIRST_BUCKET_BYTES and sum(sizes) == 60 * 2**20 and len(sizes) == 4
-    assert all(BUCKET_BYTES - 4 * 2**20 < size <= BUCKET_BYTES for size in sizes[1:3])  # they end with a block
+    assert sizes == [FIRST_BUCKET_BYTES, BUCKET_BYTES, BUCKET_BYTES, 9 * 2**20]
+
+
+@pytest.mark.parametrize("strategy", ["data", "sharded"])
+def test_equal_blocks_have_equal_buckets(strategy):
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.TransformerEncoderLayer(1024, 8, 3000, batch_first=True) for _ in range(6)))
+        program, _ = program_for((model, (torch.empty(2, 16, 1024),)), 2, strategy=strategy)
+    blocks, by_block = parameter_blocks(program.source), {}
+    for task in program.tasks:
+        if isinstance(task, Collective):
+            names = [value.name for value, _ in task.moves]
+            by_block.setdefault(blocks[names[-1]], []).append([name.split(".", 1)[1] for name in names])
+    second, third, fourth = (by_block[block] for block in sorted(filter(None, by_block))[1:4])
+    assert second == third == fourth and len(second) > 1
 
 
 @pytest.mark.parametrize("fragments", [1, 3])

@@ -129,6 +129,7 @@ FORWARDS = {
     "merged dims": lambda m, x: m.linear(x.view(-1, 4)).view(x.shape).transpose(0, 1).reshape(-1, 2),
     "halves": lambda m, x: m.linear(x)[:, : x.shape[1] // 2 + 1].expand(3, -1, -1, -1),
     "writes": written_to,
+    "shifted": lambda m, x: m.linear(x[:, :-1].contiguous()),
     "type": lambda m, x: m.linear(x) * (2 if isinstance(x.shape[1], int) else 3),
     "returned": lambda m, x: (m.linear(x), x.shape, x.shape[1] * 2),
     "attention": lambda m, x: F.scaled_dot_product_attention(*[m.linear(x)[:, None]] * 3, is_causal=True),

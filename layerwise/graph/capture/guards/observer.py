@@ -92,7 +92,7 @@ class Observer:
     def _enter(self, frame: FrameType) -> None:
         code = frame.f_code
         is_witness = code.co_name in self._witness_names and code in self._witnesses  # code is slow to hash
-        if is_witness and (self._housekeeping is None or code.co_filename == logging.__file__):
+        if is_witness and (self._housekeeping is None or self._is_models_log(code, self._housekeeping)):
             self._witnesses[code](frame.f_locals)
             self._housekeeping = self._housekeeping or frame
         elif self._housekeeping is None:
@@ -110,6 +110,12 @@ class Observer:
         if self.reach.hook is not None:
             raise UnguardableError(cause)
         self.impurities.append(cause)
+
+    def _is_models_log(self, code: CodeType, housekeeping: FrameType) -> bool:
+        """Not that in which torch notes its guards on symbols."""
+        return code.co_filename == logging.__file__ and not housekeeping.f_code.co_filename.endswith(
+            _torch.SYMBOL_FILES
+        )
 
     def _read(self, frame: FrameType) -> None:
         reach, code, values, table = self.reach, frame.f_code, dict(frame.f_locals), frame.f_globals
