@@ -66,6 +66,20 @@ def sync_batch_norm_in_a_part():
     assert_same_gradients(model, plain)
 
 
+def an_input_changes_after_a_part_that_recomputes():
+    def forward(m, x):
+        x = x * float(x[0, 0])
+        x += m.blocks[0](x)
+        return x
+
+    plain = Lambda(forward, blocks=nn.ModuleList([nn.Sequential(nn.Tanh(), *block(), nn.Tanh(), *block())]))
+    model = wrap(copy.deepcopy(plain), mine(0, SHAPE), strategy="sharded", memory_policy="recompute_all")
+    loss_of(model(mine(0, SHAPE))).backward()
+    ddp_backward(plain, [batch(r, SHAPE) for r in range(2)])
+    assert_same_gradients(model, plain)
+    assert any(value.kind == "input" for value in model.programs()[0].checked)
+
+
 def autocast_and_inference():
     plain = stack(lambda m, x: reading_a_value(m, x) @ m.blocks[0][2].weight).float()
     batches = [batch(r, SHAPE).float() for r in range(2)]
@@ -87,6 +101,7 @@ def autocast_and_inference():
         training_goes_on_after_an_error,
         sync_batch_norm_in_a_part,
         autocast_and_inference,
+        an_input_changes_after_a_part_that_recomputes,
     ],
 )
 def test_on_two_ranks(ranks, case):

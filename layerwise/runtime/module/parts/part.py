@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,6 +15,7 @@ from layerwise.errors import CaptureError
 from layerwise.graph import trees
 from layerwise.graph.capture.edits import Edited, apply_edits
 from layerwise.graph.capture.guards.structure import ambient
+from layerwise.graph.outputs import base_of
 from layerwise.runtime.module import handshake
 from layerwise.runtime.module.accumulation import has_hooks
 from layerwise.runtime.module.autograd_call import ProgramCall
@@ -56,6 +58,7 @@ class Part(Server):
         super().__init__(module, job, Draws(), path)
         self.path, self.order, self.passes = path, order, job.gradients.passes
         self.obstacle: str | None = None  # to any program of it or within it, from now on
+        self._exposed: weakref.WeakKeyDictionary[Runner, set[int]] = weakref.WeakKeyDictionary()
         self._planned: list[list[torch.Size]] = []  # its calls' shapes in the model's planned call
 
     def start(self, args: Sequence[Any], kwargs: Mapping[str, Any], course: Course) -> PartCall | str:
@@ -177,7 +180,11 @@ class Part(Server):
             may_capture = agreed.builds or agreed.on_any & (CallFlag.RECORDS | CallFlag.COMPILES)
             if not agreed.replays and may_capture and not self._has_room(request.runner):
                 agreed.slot = None
-            call = self.prepare(request, [tensor.detach() for tensor in tensors], course.sync, agreed, drawing)
+            exposed = self._exposed.get(request.runner)
+            if exposed is None:
+                exposed = self._exposed[request.runner] = kept_by_the_plan_alone(request.runner)
+            own = [t.detach().clone() if place in exposed else t.detach() for place, t in enumerate(tensors)]
+            call = self.prepare(request, own, course.sync, agreed, drawing)
         course.fused_draws |= call.runner.random and call.fused
         return call
 
@@ -192,3 +199,10 @@ class Part(Server):
     def _is_planned(self, runner: Runner, tensors: list[Tensor]) -> bool:
         """A random part's first call shows whether the loop needs its draws again, which fused code could not give."""
         return [tensor.shape for tensor in tensors] in self._planned and runner.calls >= runner.random
+
+
+def kept_by_the_plan_alone(runner: Runner) -> set[int]:
+    """The places of the inputs that only recomputation reads. Eager code is free to change those, as by `x += ...`."""
+    graph = runner.program.source
+    saved = {base_of(value) for value, layer, index in graph.uses() if index in layer.autograd.saved_operands}
+    return {place for place, value in enumerate(graph.inputs) if value in runner.checked and value not in saved}
