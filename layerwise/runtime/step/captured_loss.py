@@ -64,7 +64,7 @@ class LossRouter(Router):
 
     def __init__(self, model: ParallelModule, router: Router, loss: Loss) -> None:
         vars(self).update(vars(router))
-        self.unwrapped = Unwrapped(model.module, model.replica, model.replicas)
+        self.unwrapped = Unwrapped(model.module, model.replica, model.replicas, model.plan.options.get("outputs"))
         self.server = LossServer(WithLoss(self.unwrapped, loss), router.job, router.draws)
         router.steps.add(self.server)
 

@@ -223,6 +223,18 @@ def test_ranks_may_have_other_lengths(ranks):
     ranks(2).run(with_other_lengths_by_rank)
 
 
+def under_a_plan_for_the_separate_layers():
+    model = language_model(CHUNKED["logits"])
+    plan = layerwise.find_plan(model, (tokens(0),), cluster="cpu:2", strategy="model", memory_policy="recompute_all")
+    assert "cross_entropy_loss" in [layer["op"] for layer in plan.layers]
+    with in_miniature():
+        assert trains_alike(model, plan=plan)
+
+
+def test_an_earlier_plan_still_serves(ranks):
+    ranks(2).run(under_a_plan_for_the_separate_layers)
+
+
 def under_a_plan(name, options):
     with in_miniature():
         assert trains_alike(language_model(CHUNKED[name]), total if name == "all ignored" else loss_of, **options)

@@ -11,7 +11,7 @@ from beside_ddp import counting
 from same_as_ddp import Lambda, assert_close, assert_same_gradients, batch, wrap
 from torch import nn
 
-from layerwise import LayerwiseError, Plan, find_plan
+from layerwise import LayerwiseError, Plan, find_plan, train_step
 from layerwise.graph.capture.selection import selected
 from layerwise.launch.commands.flags import parse_outputs
 
@@ -63,6 +63,18 @@ def each_form():
 
 def test_other_outputs_are_none_in_training_only(ranks):
     ranks(2).run(each_form)
+
+
+def test_the_loss_of_a_step_sees_what_the_loop_would():
+    def loss(model, x):
+        output = model(x)
+        return output["loss"] if output["extra"] is None else output["extra"].sum()
+
+    plain, x = network(), batch(0, (3, 4))
+    model = wrap(copy.deepcopy(plain), x, outputs=("loss",))
+    step = train_step(model, torch.optim.SGD(model.parameters(), 0.1), loss)
+    assert_close(step([x]), plain(x)["loss"], "loss", 1e-6)
+    assert [runner.program.graph.skeleton for runner in model.programs()] == [None]  # it ran as one program
 
 
 def test_a_hugging_face_output_keeps_its_positions():

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from layerwise import _torch
+from layerwise.graph.capture.selection import OutputKeys, keys_for_call, selected
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -13,12 +14,12 @@ Loss = Callable[[Any, Any], Tensor]
 class Unwrapped(nn.Module):
     """What the loss gets for the parallel model while it is captured."""
 
-    def __init__(self, module: nn.Module, replica: int, replicas: int) -> None:
+    def __init__(self, module: nn.Module, replica: int, replicas: int, outputs: OutputKeys | None) -> None:
         super().__init__()
-        self.module, self.replica, self.replicas = module, replica, replicas
+        self.module, self.replica, self.replicas, self.outputs = module, replica, replicas, outputs
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
+        return selected(self.module(*args, **kwargs), keys_for_call(self.module, {"outputs": self.outputs}))
 
 
 class WithLoss(nn.Module):
