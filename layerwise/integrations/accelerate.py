@@ -42,29 +42,25 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
         plain = model.module if isinstance(model, ParallelModule) else model
-        trains = not evaluation_mode and any(parameter.requires_grad for parameter in plain.parameters())
+        trainable = any(parameter.requires_grad for parameter in plain.parameters())
+        trains = trainable and not evaluation_mode
         if is_split(plain) or (trains and waits_on_the_host(plain, self.device, self.layerwise)):
             device_placement = False
         prepared = super().prepare_model(plain, device_placement, evaluation_mode=True)  # all but DDP
-        if plain is not model or (not trains and plain not in self._parallel):
-            return prepared if plain is model else model
-        if plain not in self._parallel:  # not `prepared`, which may be under `torch.compile`
+        if plain is not model or not trains:
+            return model if trainable or plain is not model else prepared  # which may be under `torch.compile`
+        if plain not in self._parallel:
             arguments = self.ddp_handler.to_kwargs() if self.ddp_handler else {}
             self._parallel[plain] = DistributedDataParallel(plain, [self.device], **arguments, **self.layerwise)
             if self.ddp_handler:
                 self.ddp_handler.register_comm_hook(self._parallel[plain])
-        return plain if evaluation_mode else self._parallel[plain]
-
-    def parallel_model(self, model: nn.Module) -> DistributedDataParallel | None:
-        """What `prepare` has made of this plain model."""
-        return self._parallel.get(model)
+        return self._parallel[plain]
 
     def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return super().unwrap_model(model.module if isinstance(model, ParallelModule) else model, *args, **kwargs)
 
     def free_memory(self, *objects: Any) -> Any:
-        """A split model cannot be planned again, so it keeps its plan."""
-        self._parallel = {plain: parallel for plain, parallel in self._parallel.items() if is_split(plain)}
+        self._parallel.clear()
         return super().free_memory(*objects)
 
     def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -61,7 +61,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self.gather_function == self.accelerator.gather:  # Seq2SeqTrainer's choice
             self.gather_function: Any = self.accelerator.gather_replicas
         generates = getattr(self.args, "predict_with_generate", False) and is_split(self.model)
-        with gathered(self.accelerator.parallel_model(self.model)) if generates else contextlib.nullcontext():
+        with gathered(self.model_wrapped) if generates else contextlib.nullcontext():
             return super().evaluation_loop(*args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:

@@ -143,7 +143,7 @@ def compare(name, strategy):
 
 
 @pytest.mark.parametrize("strategy", ["data", "model"])
-@pytest.mark.parametrize("loop", [*LOOPS, compiled, compiled_inside])
+@pytest.mark.parametrize("loop", [*LOOPS, compiled, pytest.param(compiled_inside, marks=pytest.mark.soak)])
 def test_a_loop_ends_as_under_ddp(ranks, loop, strategy):
     ranks(2).run(compare, loop.__name__, strategy)
 

@@ -29,7 +29,7 @@ def test_trainer_gives_one_replica_the_batches_of_one_process(ranks, tmp_path, s
     assert got[0] == pytest.approx(wanted, 0.05 if "bf16" in settings else 1e-3)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("no", 1e-3), ("bf16", 0.05)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("no", 1e-3), pytest.param("bf16", 0.05, marks=pytest.mark.soak)])
 def test_accelerate_trains_saves_and_loads(ranks, tmp_path, precision, tolerance):
     wanted = ranks(2).run(as_launched, with_accelerate, tmp_path / "stock", None, precision)[0]
     got = ranks(2).run(as_launched, with_accelerate, tmp_path / "ours", {"strategy": "sharded"}, precision)[0]
@@ -44,8 +44,9 @@ def test_accelerate_counts_a_replica_once(ranks, tmp_path):
 
 @pytest.mark.parametrize("manual", [False, pytest.param(True, marks=pytest.mark.soak)])
 def test_lightning_resumes_under_other_plans(ranks, tmp_path, manual):
-    wanted = ranks(2).run(as_launched, with_lightning, tmp_path / "stock", [None] * 3, manual)
-    got = ranks(2).run(as_launched, with_lightning, tmp_path / "ours", ["sharded", "data", "model"], manual)
+    strategies = ["model", "data", "sharded"] if manual else ["sharded", "data"]
+    wanted = ranks(2).run(as_launched, with_lightning, tmp_path / "stock", [None] * len(strategies), manual)
+    got = ranks(2).run(as_launched, with_lightning, tmp_path / "ours", strategies, manual)
     for ours, theirs in zip(got, wanted, strict=True):
         assert ours == pytest.approx(theirs, 1e-3)
 

@@ -79,6 +79,9 @@ def test_a_wheel_and_a_git_url_install_one_and_the_same_package(installed):
     wheel = installed / "wheel"
     assert {path.name for path in wheel.iterdir() if path.suffix != ".dist-info"} == {"layerwise", "bin"}
     assert files(wheel) == files(installed / "git")
+    metadata = next(wheel.glob("*.dist-info/METADATA")).read_text("utf-8")
+    for name in ("transformers", "accelerate", "lightning"):
+        assert f"Provides-Extra: {name}" in metadata and Path(f"layerwise/integrations/{name}.py") in files(wheel)
     for name in ("launch", "search", "cost_model"):
         own = (path for path in (installed / "source" / name).rglob("*") if path.is_file())
         assert {"layerwise" / path.relative_to(installed / "source") for path in own} <= files(wheel).keys()
