@@ -94,6 +94,8 @@ def capture(
             watches[-1].finish()
             if tracer.let_go():
                 forget_cached_fakes()
+        if upcoming and upcoming.varying and watches[-1].compares_types:
+            raise CaptureError("it compares a number's type")
         graph = tracer.symbolic.settle(replace(graph, compact=compact, layers=graph.layers.copy()))
         analyse(graph)
         if within and any(base_of(value).kind == "input" != value.kind for value in graph.outputs):

@@ -54,7 +54,8 @@ class Runner:
         self.copied = [slot.base in exposed or slot.view_of is not None for slot in program.outputs]
         self.random = any(layer.random for layer in graph.layers)
         self.kept = replay.buffers_to_keep(program.source)
-        self.apart = {buffer.name for buffer, final in graph.updates if not final.shared}  # after the call
+        # After the call. At home, the other ranks' sizes and numbers may have gone into theirs.
+        self.apart = {buffer.name for buffer, final in graph.updates if at_home or not final.shared}
         changing = dict(graph.updates)
         self.constant = [t for value, t in self.state.items() if value not in changing and not t.is_inference()]
         self._guess = likely_read(program.source).intersection(program.output_gradients)

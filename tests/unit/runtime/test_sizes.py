@@ -167,6 +167,7 @@ def test_a_branch_on_a_size_is_captured_once_for_each_side():
         lambda m, x: sum(m.linear(x[row]) * row for row in range(len(x))),
         lambda m, x: m.linear(x) * {3: 1, 4: 2, 5: 3, 6: 4}[x.shape[0]],
         lambda m, x: m.linear(x) * float(f"1.{x.shape[0]}"),
+        lambda m, x: m.linear(x) * (2 if type(x.shape[0]) is int else 3),
     ],
 )
 def test_a_model_that_needs_its_very_sizes_gets_a_program_for_each(forward):

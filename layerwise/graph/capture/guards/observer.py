@@ -35,6 +35,7 @@ class Observer:
         self.reach, self._in_inference_mode = reach, torch.is_inference_mode_enabled()
         self.impurities: list[str] = []  # what the call did that a later one need not repeat, if it only filled a cache
         self.hooked: dict[tuple[int, Hashable], hooks.HookCall] = {}  # the places that a hook has changed
+        self.compares_types = False  # of numbers
         self._frames: dict[FrameType, Names] = {}  # those being read, with the attributes that each names loosely
         self._housekeeping: FrameType | None = None
         self._of_globals: dict[tuple[CodeType, int, hooks.HookCall | None], tuple[list[Any], set[str]]] = {}
@@ -138,6 +139,7 @@ class Observer:
         reach, ends, loose = self.reach, list[Any](), set[str]()
         for kind, name in reach.methods.get(code, ()):
             reach.attribute(kind, name)
+        self.compares_types |= bytecode.compares_number_types(code) and not code.co_filename.startswith(_torch.FOLDER)
         if not set(BY_NAME).isdisjoint(code.co_names):
             self._shadow(table)
         for path in bytecode.scan(code).paths:

@@ -29,6 +29,7 @@ class Watch:
         self.unsettled: str | None = None  # why a second run might differ from this one
         self.line: tuple[str, int] | None = None  # the file and line of that, if it changed something
         self.changes: list[tuple[Place, Any, Any]] | None = []  # from what to what; None if they must not last
+        self.compares_types = False  # of numbers, so that no symbol can stand in for one
         self._places: list[Place] = []
         self._caches: list[tuple[str, Any]] = []
         structure.note_tensors(model, self.reach)
@@ -78,6 +79,7 @@ class Watch:
             place.first = None
         self._caches = [(reach.name_of(function), function) for function in reach.caches.values()]
         reach.places, reach.lasting = {}, {}  # it is in cycles, and so waits for the collector
+        self.compares_types = self._observer.compares_types
         del self.reach, self._observer
 
     def guards(self) -> Guards:

@@ -25,6 +25,7 @@ from layerwise.runtime.module.runner import Runner
 
 DIFFERENT = "it computes different things on different ranks"
 SIZES_FOR_CUTS = 2  # that get programs of their own where the plan cuts activations: a short last batch is common
+MOST_PINNED = 4  # then the model is taken to need its very sizes, which are quicker to capture
 MOST_RUNNERS = 4  # of one entry
 ROUNDING_BITS = 3  # a larger call's memory is planned for its sizes rounded up to an eighth of an octave
 
@@ -83,7 +84,7 @@ class Provider:
         if request.entry is not None:
             return
         kind, sized = request.kind, at_home is not False and not request.is_steady
-        with_dims = sized and (bool(at_home) or kind.sizes_seen > SIZES_FOR_CUTS)
+        with_dims = sized and (bool(at_home) or kind.sizes_seen > SIZES_FOR_CUTS) and kind.pinned < MOST_PINNED
         was_refused = [entry.graph is None for entry in self.programs.entries if entry.kind is kind][-1:] == [True]
         attempts = range(NO_SYMBOLS if was_refused else kind.first_try, NO_SYMBOLS + 1)
         tries = {own.symbols: own for own in (kind.varying(request.numbers, each, with_dims) for each in attempts)}
@@ -92,6 +93,7 @@ class Provider:
             upcoming = Upcoming(request.apart, varying=varying if varying.places else None)
             found = self._graph(upcoming, args, kwargs)
             if isinstance(found, Graph) and (not found.symbols.used or (sized and self._can_stay_home(found))):
+                kind.pinned += not found.symbols.used and any(place < kind.dims for place in varying.places)
                 if failed:
                     kind.first_try = ONLY_DIMS if varying.places else NO_SYMBOLS
                 break

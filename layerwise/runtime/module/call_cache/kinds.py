@@ -41,6 +41,7 @@ class CallKind:
     seen: list[Numbers] = field(default_factory=list)  # the first call's, and the latest others
     attributes: dict[tuple[str, str], Place] = field(default_factory=dict)  # that have held other numbers
     first_try: int = ALL_NUMBERS
+    pinned: int = 0  # captures in which the model fixed every size that was a symbol
     latest: Numbers = ()  # sizes
     streak: int = 0  # calls in a row that have had them
 
