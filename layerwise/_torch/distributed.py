@@ -66,6 +66,7 @@ def inside_ddp() -> bool:
 class DdpInsides:
     """The private members of DDP that scripts and Dynamo use."""
 
+    _active_ddp_module = None  # DDP keeps this on whichever class has its name
     _get_active_ddp_module = StockDdp._get_active_ddp_module
     _set_params_and_buffers_to_ignore_for_model = staticmethod(StockDdp._set_params_and_buffers_to_ignore_for_model)
 

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from commands import layerwise, refusal
+from ways_in import as_launched, with_trainer
 
 GAN = """
 import copy, sys
@@ -80,3 +81,54 @@ def test_a_script_runs_as_python_would_run_it(tmp_path):
     assert (outcome := layerwise("run", script)).status == 1 and "Ran out of input" in outcome.err
     assert "Unknown strategy" in refusal("run", "--strategy", "dta", script)
     assert "There is no script" in refusal("run", tmp_path / "absent.py")
+
+
+ZERO = """
+import torch, torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.join import Join
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+torch.manual_seed(dist.get_rank())
+model = nn.parallel.DistributedDataParallel(nn.Linear(4, 4), static_graph=False, gradient_as_bucket_view=True)
+optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.1)
+
+def steps(count):
+    for _ in range(count):
+        optimizer.zero_grad()
+        (loss := model(torch.randn(3, 4)).square().mean()).backward()
+        optimizer.step()
+        print(loss.item())
+
+steps(3)
+with Join([model, optimizer]):
+    steps(1 + dist.get_rank())
+steps(2)
+"""
+
+
+def test_a_sharded_optimizer_joins_as_under_ddp(ranks, tmp_path):
+    (tmp_path / "zero.py").write_text(ZERO)
+    assert ranks(2).run(both_ways, tmp_path / "zero.py", tmp_path)[0].count("Plan for") == 1
+
+
+STOCK = """
+import pathlib, sys, ways_in
+name, folder = sys.argv[1], pathlib.Path(sys.argv[2])
+print("\\n", *ways_in.as_launched(getattr(ways_in, name), folder, [None] if name == "with_lightning" else None))
+"""
+
+
+def under_run(script, name, folder):
+    return layerwise("run", "--cluster", "cpu:2", script, name, folder)
+
+
+@pytest.mark.soak
+def test_stock_trainers_run_or_name_their_integration(ranks, tmp_path):
+    (script := tmp_path / "stock.py").write_text(STOCK)
+    wanted = ranks(2).run(as_launched, with_trainer, tmp_path / "stock", None)[0]
+    got = ranks(2).run(under_run, script, "with_trainer", tmp_path / "ours")[0]
+    assert [float(word) for word in got.out.splitlines()[-1].split()] == pytest.approx(wanted, 1e-3)
+    assert got.err.count("Plan for") == 1
+    refused = ranks(2).run(under_run, script, "with_lightning", tmp_path / "lightning")[0]
+    assert refused.status == 2 and "layerwise.integrations.lightning.Strategy" in refused.err

@@ -58,7 +58,8 @@ class Handover(JoinHook):
                 )
         _torch.join_as(self._ddp, model if self.is_joining else None)
         if self.join_settings is not None and self._hook is None:
-            self._hook = self._ddp.join_hook(**self.join_settings)
+            with _torch.in_ddps_place(_torch.StockDdp):  # it looks up its class by the name that `run` gives away
+                self._hook = self._ddp.join_hook(**self.join_settings)
         return self._ddp
 
     def register(self, state: object, hook: Any) -> None:
