@@ -18,7 +18,7 @@ from layerwise.program.tasks import Forward, Task
 from layerwise.runtime.execute import attention, casts
 from layerwise.runtime.execute.bind import Call, Step, plain_modes
 from layerwise.runtime.execute.executor import Executor
-from layerwise.runtime.execute.traces import Form, Hole, Note, Trace, kind_of
+from layerwise.runtime.execute.traces import Form, Hole, Note, Trace, kind_of, traceable
 from layerwise.runtime.ranks.lanes import Lanes
 
 
@@ -192,7 +192,8 @@ class RegionMaker:
         arguments = [item.form if isinstance(item, Traced) else item and item.trace for item in given]
         kind = kind_of(task), *(item.text if isinstance(item, Form) else item for item in arguments)
         if kind not in self.traces:
-            self.traces[kind] = Trace(functools.partial(step.function, self.call), arguments, self.sizes).take()
+            with traceable(task):
+                self.traces[kind] = Trace(functools.partial(step.function, self.call), arguments, self.sizes).take()
         trace = self.traces[kind]
         tensors = [tensor for item in given if isinstance(item, TracedContext) for tensor in item.tensors]
         tensors += [item for item in given if isinstance(item, Traced)]

@@ -3,8 +3,9 @@
 A layer's backward continues its forward's trace, so a tensor that autograd saved has one number in both.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -156,6 +157,18 @@ class Trace:
         found, self.unused = self.unused or self.take().unused, None
         assert found is not None
         return found
+
+
+@contextlib.contextmanager
+def traceable(task: tasks.Task) -> Iterator[None]:
+    """The CPU's kernel for an LSTM gives backward its workspace only under autograd, which a region runs without."""
+    mkldnn: Any = torch.backends.mkldnn
+    is_off = mkldnn.enabled and isinstance(task, tasks.Compute) and "recurrent" in task.placed.layer.traits
+    with contextlib.ExitStack() as stack:
+        if is_off:
+            stack.callback(setattr, mkldnn, "enabled", True)
+            mkldnn.enabled = False
+        yield
 
 
 def kind_of(task: tasks.Task) -> Hashable:

@@ -67,6 +67,12 @@ def test_two_models_share_their_equal_regions():
     assert compiled.call_count == first
 
 
+def test_a_recurrent_layer_is_fused_in_float32():
+    torch.set_default_dtype(torch.float32)
+    with fusing_with("traced"):
+        train_both(nn.LSTM(4, 4, batch_first=True), (2, 3, 4), steps=1, tolerance=1e-4, fuse=True)
+
+
 def test_a_number_that_is_written_under_a_mask_is_traced():
     def forward(m, x):
         y = m.linear(x)
