@@ -130,8 +130,7 @@ class Tracer(_torch.TorchDispatchMode):
             autocast = rewrites.inner_autocast(func, self.device)
             if torch.Tag.inplace_view in func.tags:
                 return self._change_view(func, arguments, grad_enabled)
-            with self.symbolic.around(func):
-                returned = self._results.of(func, list(arguments.values()), lambda: operators.call(func, arguments))
+            returned = self._results.of(func, list(arguments.values()), lambda: self.symbolic.call(func, arguments))
             call = rewrites.functional(func, arguments, operators.tensors_in(returned), self.across_replicas)
             if call is not None:
                 self._note(call, grad_enabled, autocast)

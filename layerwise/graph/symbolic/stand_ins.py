@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from layerwise import _torch
+from layerwise.graph import operators
 from layerwise.graph.factors import TRAITS, Operand
 from layerwise.graph.ir import Graph, Layer, Value
 from layerwise.graph.symbolic.calls import Varying, with_numbers
@@ -29,8 +30,8 @@ class NoStandIns:
     def in_place(self, packages: tuple[str, ...]) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def around(self, op: object) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+    def call(self, op: Any, arguments: dict[str, Any]) -> Any:
+        return operators.call(op, arguments)
 
     def settle(self, graph: Graph) -> Graph:
         return graph
@@ -67,9 +68,13 @@ class StandIns:
             stack.enter_context(self.table.dispatching())
             yield
 
-    def around(self, op: object) -> contextlib.AbstractContextManager[None]:
-        """Attention's kernel is chosen when it runs, so what the choice asks of the sizes now does not matter."""
-        return self.table.unguarded() if "attention" in TRAITS.get(op, ()) else contextlib.nullcontext()
+    def call(self, op: Any, arguments: dict[str, Any]) -> Any:
+        """On fake tensors. Some layers get their kernel when they run, and should not ask about the sizes now."""
+        traits = TRAITS.get(op, frozenset())
+        if "recurrent" in traits:
+            return after_one_step(op, arguments)
+        with self.table.unguarded() if "attention" in traits else contextlib.nullcontext():
+            return operators.call(op, arguments)
 
     def settle(self, graph: Graph) -> Graph:
         guards = self.table.guards()
@@ -109,6 +114,14 @@ class StandIns:
         for layer in layers:
             layer.arguments = mapped(layer.arguments, Formula, fix)
         return guards
+
+
+def after_one_step(op: Any, arguments: dict[str, Any]) -> tuple[torch.Tensor, ...]:
+    """A recurrent layer's results. On fake tensors it would loop over its steps, and so fix their number."""
+    time, steps = int(arguments["batch_first"]), arguments["input"]
+    output, *states = operators.call(op, {**arguments, "input": steps.narrow(time, 0, 1)})
+    whole = output.new_empty(steps.shape[time], *output.select(time, 0).shape)
+    return whole.transpose(0, time), *states
 
 
 def length(item: Any, stock: Callable[[Any], int] = len) -> Any:

@@ -2,6 +2,7 @@
 
 cuDNN's is about twice as fast as the others, but takes over 100 ms on its first call with each size. So only a size
 that has come again gets it. Compiled attention would also need other code wherever a length is a multiple of 8.
+Recurrent layers stay outside too, since tracing one would fix its length.
 """
 
 import contextlib
@@ -15,10 +16,12 @@ from layerwise.runtime.execute import layer_autograd
 from layerwise.runtime.execute.bind import Call, Step
 from layerwise.runtime.execute.traces import Form
 
+APART = {"attention", "recurrent"}
+
 
 def runs_apart(program: Program) -> set[Task]:
     tasks = program.tasks if program.graph.symbols.used else ()
-    return {task for task in tasks if isinstance(task, Compute) and "attention" in task.placed.layer.traits}
+    return {task for task in tasks if isinstance(task, Compute) and task.placed.layer.traits & APART}
 
 
 def values_made(task: Task) -> Sequence[Value]:

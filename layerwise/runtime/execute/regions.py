@@ -14,7 +14,7 @@ from layerwise.graph.ir import Value, empty
 from layerwise.graph.operators import substitute, substituted
 from layerwise.graph.symbolic.sizes import Formula, Sizes, evaluate, formulas_in, mapped, symbols_in
 from layerwise.program.cuts import block_cuts
-from layerwise.program.tasks import Forward, Task
+from layerwise.program.tasks import Backward, Forward, Task
 from layerwise.runtime.execute import attention, casts
 from layerwise.runtime.execute.bind import Call, Step, plain_modes
 from layerwise.runtime.execute.executor import Executor
@@ -170,9 +170,9 @@ class RegionMaker:
     def _attend(self, task: Task, step: Step) -> list[Form | None]:
         """Whatever strides its kernel gives, the next region gets these. No region reads its context."""
         values, given = attention.values_made(task), [self.values[key] for key in step.reads]
-        if given[-1] is None:  # its result has no gradient
+        if isinstance(task, Backward) and not any(given[-len(task.seeds) :]):  # no result has a gradient
             return [None] * len(values)
-        if isinstance(task, Forward) and not self._draws:
+        if isinstance(task, Forward) and "attention" in task.placed.layer.traits and not self._draws:
             forms = [tensor.form for tensor in given]
             key = kind_of(task), *(form.text for form in forms)
             self.warm_ups[key] = functools.partial(attention.warm_up, step, forms)

@@ -155,6 +155,12 @@ def test_sizes_of_none_or_one_stay_right(name):
     serve(module, [batch(0, (*shape, 4)) for shape in shapes], loss=lambda output: tensors_of(output)[0].sin().sum())
 
 
+def test_a_recurrent_layer_takes_any_length():
+    module = Lambda(lambda m, x: m.out(m.lstm(x)[0]), lstm=nn.LSTM(4, 4, batch_first=True), out=nn.Linear(4, 2))
+    _, captures, compilations = serve(module, [batch(0, (2, length, 4)) for length in (3, 4, 5, 6, 9)], "traced")
+    assert captures == 2 and compilations[2] == compilations[-1]
+
+
 def test_a_branch_on_a_size_is_captured_once_for_each_side():
     module = Lambda(lambda m, x: m.linear(x).sin() if x.shape[0] > 6 else m.linear(x).cos(), linear=nn.Linear(4, 4))
     _, captures, _ = serve(module, [batch(0, (rows, 4)) for rows in (3, 4, 8, 5, 9, 6, 7, 20, 2)])
