@@ -164,8 +164,7 @@ def test_fused_whichever_outputs_get_a_gradient(miniature, compiler, read):
 
 @pytest.mark.parametrize("compiler", COMPILERS)
 @pytest.mark.parametrize("name", ["tied", soak("none"), soak("logits")])
-def test_fused_at_lengths_that_vary(miniature, caplog, compiler, name):
-    caplog.set_level("ERROR", "torch.__trace")  # pytest listens there, and a capture that writes to a log is refused
+def test_fused_at_lengths_that_vary(miniature, compiler, name):
     with fusing_with(compiler):
         assert trains_alike(language_model(CHUNKED[name]), shapes=[SHAPE, (3, 5), (3, 11), (3, 4)], fuse=True)
 
