@@ -139,10 +139,10 @@ def with_accelerate(folder, ours, precision="no"):
                 optimizer.zero_grad()
             seen += accelerator.gather_for_metrics(losses).tolist() + accelerator.gather_for_metrics(tokens.tolist())
         (accelerator.load_state if epoch == 1 else accelerator.save_state)(folder)
-        accelerator.wait_for_everyone()
+        barrier()  # accelerate's own names a GPU for each CPU rank, if the machine has any
     assert accelerator.unwrap_model(model) is plain and is_split(plain) == bool(ours)
     accelerator.save_model(model, f"{folder}/final")
-    accelerator.wait_for_everyone()
+    barrier()
     safetensors.torch.load_model(loaded := tied(), f"{folder}/final/model.safetensors")
     return [*seen, *(parameter.norm().item() for parameter in loaded.parameters())]
 
