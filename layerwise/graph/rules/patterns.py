@@ -23,7 +23,7 @@ CARRIERS = {"add", "sub", "mul", "neg", "cast", "slice", "cat", "stack", "reshap
 
 
 def simplify(graph: Graph) -> None:
-    graph.layers = [piece for layer in graph.layers for piece in in_pieces(layer)]
+    graph.layers = [piece for layer in graph.layers for piece in (*promotions(layer), *in_pieces(layer))]
     uses = Counter(value for value, _, _ in graph.uses())
     uses.update([*graph.outputs, *(final for _, final in graph.updates)])
     for layer in graph.layers:
@@ -81,6 +81,17 @@ def drop_empty_slices(cat: Layer) -> None:
 def is_literal(value: Value) -> bool:
     layer = value.producer
     return all(map(is_literal, layer.operands)) if layer and 0 in value.shape else value.kind == "constant"
+
+
+def promotions(cat: Layer) -> list[Layer]:
+    """Casts that come before a `cat` whose dtype only an empty constant has, so that the constant can be dropped."""
+    full = [value for value in cat.operands if 0 not in value.shape] if cat.op is aten.cat.default else []
+    if len(full) != 1 or full[0].dtype == cat.results[0].dtype or not all(map(is_literal, {*cat.operands} - {*full})):
+        return []
+    cast, wide = replace(cat), Value("result", cat.results[0].name, full[0].shape, cat.results[0].dtype, full[0].order)
+    restate(cast, operators.cast, {"input": full[0], "dtype": wide.dtype, "device": None}, wide)
+    restate(cat, cat.op, {**cat.arguments, "tensors": [wide] * cat.operands.count(full[0])}, cat.results[0])
+    return [cast]
 
 
 def in_pieces(layer: Layer) -> list[Layer]:

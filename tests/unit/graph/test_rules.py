@@ -237,6 +237,7 @@ OPERATORS = {
     "split": lambda x, y, d: (x.chunk(2, d), x.split([1, x.shape[d] - 1], d), F.glu(x, 0)),
     "split at": lambda x, y, d: (x.tensor_split([1, 2], d), x.tensor_split([2, 1], d)[::2], x.tensor_split([9], d)[0]),
     "after nothing": lambda x, y, d: torch.cat([torch.tensor([], dtype=x.dtype), x], d),
+    "after a wider nothing": lambda x, y, d: torch.cat([torch.tensor([], dtype=x.dtype), x.float()], d),
     "noise": lambda x, y, d: x * torch.rand(4, 1, 1, 1, dtype=x.dtype) + torch.randn(x.shape, dtype=x.dtype),
     "outer": lambda x, y, d: torch.outer(x[0, 0, 0], y[0, 0, 0].repeat_interleave(2)),
     "difference": lambda x, y, d: (x.diff(dim=d), x.diff(2, d, y.narrow(d, 0, 1), y)),
