@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from layerwise.graph import operators
 from layerwise.graph.factors import Arguments, Dims, Operand, Rule, Shard, Span, TwoPass, rule
 from layerwise.graph.ir import Layer
+from layerwise.graph.kernels import group_norm as channels_last
 from layerwise.graph.kernels.strides import unambiguous
 from layerwise.graph.rules.common import SPATIAL, Shapes, aten, call_with, each, named, present, wide
 
@@ -150,7 +152,13 @@ def within_groups(a: Arguments, groups: int) -> Rule:
 
 @rule(aten.group_norm.default, traits=["long_sums"])
 def group_norm(a: Arguments, shapes: Shapes) -> Rule:
-    return within_groups(a, a.num_groups)
+    def local(shard: Shard, a: Arguments) -> Any:
+        if shard.compact and channels_last.serves(a.input):
+            return channels_last.GroupNorm.apply(a.input, a.weight, a.bias, size, a.eps)
+        return call_with(shard, a, num_groups=a.input.shape[1] // size)
+
+    size = a.input.shape[1] // a.num_groups
+    return replace(within_groups(a, a.num_groups), local=local, any_size=True)
 
 
 @rule(aten.instance_norm.default, traits=["long_sums"])
