@@ -111,8 +111,8 @@ def bf16():
     return torch.autocast("cuda", torch.bfloat16)
 
 
-def training_step(model, x, loss, precision=bf16):
-    optimizer = torch.optim.SGD(model.parameters(), 1e-4, 0.9, fused=True)
+def training_step(model, x, loss, precision=bf16, optimizer=None):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), 1e-4, 0.9, fused=True)
 
     def step():
         with precision():

@@ -75,8 +75,12 @@ def sizes(case):
     images = [torch.nn.functional.interpolate(x, pixels) for pixels in case["pixels"]]
     with runs.bf16():
         model = layerwise.parallelize(model, (images[0],), cluster=runs.preset(), optimizer="momentum")
-    cycle = itertools.cycle(images)
-    step = runs.training_step(lambda _: model(next(cycle)), None, loss)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4, 0.9, fused=True)
+    steps = itertools.cycle([runs.training_step(model, x, loss, optimizer=optimizer) for x in images])
+
+    def step():
+        next(steps)()
+
     for _ in range(20 * len(images)):
         step()
     result = {"whole_run_bytes": torch.cuda.max_memory_reserved()}

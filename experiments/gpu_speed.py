@@ -33,7 +33,8 @@ def start(case):
     model, x, loss = runs.workload(case["model"], case["batch"])
     began = time.perf_counter()
     if case["method"] == "compile":
-        model = torch.compile(model, mode="reduce-overhead")
+        # RetinaNet keeps its anchors from call to call, which torch's CUDA graphs refuse.
+        model = torch.compile(model, mode=None if case["model"] == "retinanet" else "reduce-overhead")
     elif case["method"] != "eager":
         with runs.bf16():
             model = layerwise.parallelize(

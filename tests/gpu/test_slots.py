@@ -114,9 +114,11 @@ def in_pieces(options):
     captured = capture_in_pieces(runner.executor, given, runner.destinations, slot) if rank == 0 else None
     for number, sync in enumerate((False, True, True)):
         batches = [batch(10 * number + replica, SHAPE, "cuda") for replica in range(ranks)]
-        first = Replayed(captured, slot, runner.executor.seeds, sync) if captured else Stepped(runner, runner.executor)
-        call = ProgramCall(runner, *runner.given([batches[rank]]), first, runner.executor.fused)
-        loss_of(call.run(sync, sync or ranks == 1)).backward()
+        executor = runner.executor
+        first = Replayed(captured, slot, executor.seeds, sync) if captured else Stepped(runner, executor, ())
+        call = ProgramCall(runner, *runner.given([batches[rank]]), first, executor.fused, ())
+        call.begin(sync, sync or ranks == 1)
+        loss_of(call.run()).backward()
         ddp_backward(plain, batches)
     assert_same_gradients(model, plain)
 

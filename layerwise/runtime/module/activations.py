@@ -47,6 +47,7 @@ class Replayed:
         return list(self.captured.run(FORWARD, given).values())
 
     def backward(self, seeds: Mapping[int, Tensor], means: bool, adds: bool) -> dict[Value, Tensor]:
+        del self.lease  # whatever is launched next comes after this
         return self.captured.run(BACKWARD, seeds, adds, means)
 
 
