@@ -29,9 +29,6 @@ def train_and_decode(family, device="cpu", **options):
     calls = [{"input_ids": each, "labels": each} for each in tokens]
     cluster = f"{'cpu' if device == 'cpu' else 'h100'}:{ranks()}"
     with warnings.catch_warnings(action="error", category=layerwise.FallbackWarning):
-        warnings.filterwarnings(
-            "ignore", ".*without CUDA graphs: .*grouped"
-        )  # torch's float32 kernel reads the offsets
         model = layerwise.parallelize(copy.deepcopy(plain), (), calls[0], cluster=cluster, **options)
         for call in calls:
             got, want = model(**call), plain(**call)
@@ -41,7 +38,8 @@ def train_and_decode(family, device="cpu", **options):
                 (output.loss + sum(states.mean() for states in output.hidden_states or ())).backward()
             assert_close(got.loss, want.loss, "loss", 1e-4)
             assert_same_gradients(model, plain, 1e-3)
-    assert [program.calls for program in model.programs()] == [3]
+    calls_by_program = [program.calls for program in model.programs()]
+    assert calls_by_program == [3], calls_by_program
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         for token in tokens[:2, :, :1]:
             logits = [each(token, **{name: out[name]}).logits for each, out in ((model, got), (plain, want))]

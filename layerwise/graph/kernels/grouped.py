@@ -12,10 +12,26 @@ from torch import Tensor
 from layerwise import _torch
 
 ALIGNMENT = 8  # elements: the kernel wants rows of whole 16 bytes
+MOST_WASTED_FLOPS = 2**30  # an estimate: on a GPU they take about as long as one wait for it
 
 
 def suits_kernel(*matrices: Tensor) -> bool:
     return all(t.dtype != torch.float64 and t.numel() and t.shape[-1] % ALIGNMENT == 0 for t in matrices)
+
+
+def computes_all(input: Tensor, experts: int, columns: int) -> bool:
+    """Whether to give every row to every expert. Except in bfloat16, the other ways read `ends` on the host.
+
+    That wait also rules out CUDA graphs.
+    """
+    wasted_flops = 2 * experts * input.numel() * columns
+    return input.is_cuda and input.dtype != torch.bfloat16 and 0 < wasted_flops <= MOST_WASTED_FLOPS
+
+
+def owned(ends: Tensor, rows: int) -> Tensor:
+    """(experts, rows, 1): whether a row is that expert's."""
+    started = torch.arange(rows, device=ends.device) >= torch.cat([ends.new_zeros(1), ends])[:, None]
+    return (started[:-1] & ~started[1:]).unsqueeze(2)
 
 
 def runs(ends: Tensor) -> list[slice]:
@@ -25,6 +41,8 @@ def runs(ends: Tensor) -> list[slice]:
 @torch.library.custom_op("layerwise::grouped_mm", mutates_args=())
 def grouped_mm(input: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """(rows, in) by (experts, in, out). `ends` has the row at which each expert's run ends."""
+    if computes_all(input, len(ends), weight.shape[2]):
+        return torch.where(owned(ends, len(input)), input @ weight, 0).sum(0).contiguous()
     if suits_kernel(input, weight):
         dense = weight if weight.mT.is_contiguous() else weight.contiguous()
         return _torch.grouped_mm(input.contiguous(), dense, ends.contiguous())
@@ -37,6 +55,9 @@ def grouped_mm(input: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 @torch.library.custom_op("layerwise::grouped_outer", mutates_args=())
 def grouped_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """(rows, a) by (rows, b), summed over each run of rows: (experts, a, b)."""
+    if computes_all(left, len(ends), right.shape[1]):
+        own = owned(ends, len(left))
+        return torch.where(own, left, 0).mT @ torch.where(own, right, 0)
     if suits_kernel(left, right):
         return _torch.grouped_mm(left.contiguous().T, right.contiguous(), ends.contiguous())
     return torch.stack([left[rows].T @ right[rows] for rows in runs(ends)])

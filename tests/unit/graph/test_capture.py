@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from layerwise.errors import CaptureError
 from layerwise.graph.capture import Upcoming, capture
 from layerwise.graph.check import AsModule, example, whole
+from layerwise.graph.kernels import grouped
 
 CPU = torch.device("cpu")
 
@@ -199,6 +200,17 @@ def test_a_grouped_product_in_float32(transposed):
         return F.grouped_mm(x, weight.mT if transposed else weight, offs=torch.tensor([2, 2, 7], dtype=torch.int32))
 
     assert captured(experts, torch.randn(7, 8), torch.randn(3, 8, 8)).layers[-1].rule.flops == 2 * 7 * 8 * 8
+
+
+def test_a_grouped_product_that_gives_every_row_to_every_expert(monkeypatch):
+    """An expert may have no rows, and the last rows no expert. Neither's infinities reach the others."""
+    x, weight, ends = torch.randn(7, 5), torch.randn(3, 5, 4), torch.tensor([2, 2, 6], dtype=torch.int32)
+    x[6], weight[1], found = torch.inf, torch.inf, []
+    for choice in (False, True):
+        monkeypatch.setattr(grouped, "computes_all", lambda *_, choice=choice: choice)
+        output = grouped.grouped_mm(x.requires_grad_(), weight.requires_grad_(), ends)
+        found.append((output, *torch.autograd.grad(output.sin().sum(), (x, weight))))
+    torch.testing.assert_close(*found)
 
 
 KNOWN = {
