@@ -45,6 +45,7 @@ def train_and_decode(family, device="cpu", **options):
             logits = [each(token, **{name: out[name]}).logits for each, out in ((model, got), (plain, want))]
             assert_close(*logits, "the next token's logits", 1e-4)
         with layerwise.gathered(model) as whole:
+            whole.config.output_router_logits = plain.config.output_router_logits = False  # that loss is for training
             got, want = (
                 each.generate(tokens[0], max_new_tokens=3, return_dict_in_generate=True) for each in (whole, plain)
             )

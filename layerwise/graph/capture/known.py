@@ -4,6 +4,7 @@ The tensor is either made of constants, or compares a uniform draw with a bound 
 rate of 0 is written so.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from layerwise import _torch
 from layerwise.graph import operators
 from layerwise.graph.factors import Operand
 from layerwise.graph.ir import Layer, Value
-from layerwise.graph.rules.patterns import certain
+from layerwise.graph.rules.patterns import certain, is_below
 
 aten = torch.ops.aten
 READS = (aten.item.default, aten.is_nonzero.default, _torch.READ_SCALAR)
@@ -35,6 +36,15 @@ def read(op: Any, value: Value, device: torch.device) -> Any:
             with torch.autocast(device.type, layer.autocast, enabled=layer.autocast is not None):
                 tensors.update(zip(layer.results, operators.invoke(layer.op, arguments, layer.writes), strict=True))
         return op(tensors.get(value, value.data))
+
+
+def count(a: dict[str, Any], value: Value, run: Callable[..., Any]) -> Any:
+    """`bincount` by operators of a fixed shape, if no index can lengthen it. Routers count their choices so."""
+    indices = a["self"]
+    if a["weights"] is not None or indices.ndim != 1 or not is_below(value, a["minlength"]):
+        return None
+    zeros = run(aten.new_zeros.default, (indices, [a["minlength"]]), {})
+    return run(aten.scatter_add.default, (zeros, 0, indices, run(aten.ones_like.default, (indices,), {})), {})
 
 
 def behind(value: Value) -> list[Layer] | None:

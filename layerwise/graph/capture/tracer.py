@@ -120,6 +120,8 @@ class Tracer(_torch.TorchDispatchMode):
         rewrites.refuse_unsupported(func)
         arguments = operators.substitute(operators.bind(func, args, kwargs or {}), Tensor, self._fake)
         found = known.read(func, self.value_of(arguments["self"]), self.device) if func in known.READS else None
+        if func is torch.ops.aten.bincount.default:
+            found = known.count(arguments, self.value_of(arguments["self"]), self._dispatch)
         if found is not None:
             return found
         if grouped.stands_in_for(func, arguments):

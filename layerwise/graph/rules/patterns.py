@@ -53,6 +53,15 @@ def certain(layer: Layer) -> bool | None:
     return layer.op is aten.ge.Scalar if is_certain else None
 
 
+def is_below(value: Value, bound: int) -> bool:
+    """Whether it holds the indices that `topk` found along a dim no longer than `bound`."""
+    while (layer := value.producer) is not None and layer.op is RESHAPE:
+        value = layer.operands[0]
+    if layer is None or layer.op is not aten.topk.default or value is not layer.results[1]:
+        return False
+    return bool((layer.operands[0].shape or (1,))[layer.arguments["dim"]] <= bound)
+
+
 def pack_mask(dropout: Layer) -> None:
     mask = dropout.results[1]
     if mask.shape and 0 not in mask.shape and type(last := mask.shape[-1]) is int and last % BITS == 0:

@@ -216,6 +216,7 @@ def test_a_grouped_product_that_gives_every_row_to_every_expert(monkeypatch):
 KNOWN = {
     "a branch on constants": lambda x: x * 2 if (torch.arange(5) * 2).cumsum(0)[-1] > 19 else x,
     "a shape from constants": lambda x: x[: (torch.arange(4).add_(1) // 2).tolist()[-1]],
+    "a count of choices": lambda x: x * torch.bincount(x.expand(3, 4).topk(2).indices.reshape(-1), minlength=4),
     "layer drop at 0": lambda x: x * 2 if torch.rand([]) < 0.0 else x * 3,
     "noise changed in place": lambda x: x + torch.rand_like(x).mul_(0),
 }
@@ -237,6 +238,7 @@ def test_a_module_may_be_converted_to_what_it_is():
 
 
 REFUSED = {
+    "shapes depend": lambda x: torch.bincount(x.topk(2).indices, minlength=3),
     "control flow or shapes": lambda x: x if torch.rand([]) < 0.1 else -x,
     "depend on tensor values": lambda x: x if x.sum() > 0 else -x,
     "changes input": lambda x: x.add_(1),
