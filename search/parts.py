@@ -104,7 +104,8 @@ def why_whole(division: Division, model: nn.Module, options: Options) -> str | N
         return "the model changes one, which each rank may do in its own way"
     if any(map(_torch.overrides_operators, parameters)):
         return "one has operators of its own"
-    return "one shares memory with another tensor" if shares_memory(parameters, list(model.buffers())) else None
+    shares = division.aliased or shares_memory(parameters, list(model.buffers()))
+    return "one shares memory with another tensor" if shares else None
 
 
 def outside_bytes(division: Division, graph: Graph, cluster: Cluster) -> int:

@@ -47,6 +47,7 @@ class Division:
     saved_bytes: int = 0  # by eager code, for backward
     sparse: bool = False  # some parameter gets a sparse gradient
     writes: bool = False  # to a parameter
+    aliased: bool = False  # a parameter's memory is used through another tensor
     stopped: str | None = None  # why the rest of the call could not be seen
     unseen_share: float = 0  # of the parameters' elements, in that rest
 
@@ -82,6 +83,7 @@ def divide(
     seen = survey(model, args, kwargs, device)
     division = Division(eager={"": EagerModule(str(refusal), line_of(refusal, model))})
     division.sparse, division.writes, division.stopped = seen.sparse, seen.writes, seen.stopped
+    division.aliased = seen.aliased
     within = Within.of(model, "")
 
     def place(visit: Visit, owner: EagerModule) -> None:

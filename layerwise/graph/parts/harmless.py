@@ -68,6 +68,10 @@ class Harmless(_torch.TorchDispatchMode):
                 twin = torch.empty_strided(tensor.shape, dense, dtype=tensor.dtype, device=device)
         else:
             twin = tensor.data.to(device, copy=copy or tensor.is_inference())
+            if has_memory(twin) and twin.numel() and _torch.storage_key(twin) == _torch.storage_key(tensor):
+                # The same memory under another storage, so that a use of some other alias of the tensor shows.
+                storage = _torch.borrow_storage(twin.untyped_storage())
+                twin = twin.new_empty(0).set_(storage, twin.storage_offset(), twin.shape, twin.stride())
         if not isinstance(tensor, nn.Parameter):  # a leaf could not be changed in place, as a result can
             return twin.requires_grad_().clone() if tensor.requires_grad else twin
         parameter = nn.Parameter(twin, tensor.requires_grad)

@@ -77,6 +77,8 @@ class Survey(Harmless):
         self.stopped: str | None = None  # why the run did not come to its end
         self.sparse = False  # some parameter gets a sparse gradient
         self.writes = False  # to a parameter
+        self.aliased = False  # it uses a parameter's memory through another tensor
+        self._real = {_torch.storage_key(p) for p in model.parameters() if has_memory(p) and p.numel()}
         self._open = [self.around_all]
         self._names: dict[int, str] = {}  # of the parameters, by storage
         self._weights: dict[int, object] = {}  # the storages of parameters and their casts
@@ -158,6 +160,7 @@ class Survey(Harmless):
         self.sparse |= arguments.get("sparse") is True or arguments.get("sparse_grad") is True
         tensors = operators.tensors_in(list(arguments.values()))
         keys = [_torch.storage_key(t) for t in tensors if has_memory(t) or isinstance(t, _torch.FakeTensor)]
+        self.aliased |= not self._real.isdisjoint(keys)
         names = [self._names[key] for key in keys if key in self._names]
         written = operators.tensors_in([arguments[name] for name in rewrites.written(op)])
         self.writes |= any(t.layout is torch.strided and _torch.storage_key(t) in self._names for t in written)

@@ -111,7 +111,7 @@ def empty_batches(**plan):
         return nn.Sequential(nn.Conv2d(2, 4, 1), nn.Linear(4, 4))
 
     beside_ddp(training(lambda model, step: model(mine(step)[: step % 2]).sum()), make, **plan)
-    beside_ddp(training(lambda model, step: model(mine(step)[: rank()]).sum()), make, in_parts="differ", **plan)
+    beside_ddp(training(lambda model, step: model(mine(step)[: rank()]).sum()), make, **plan)
 
 
 @pytest.mark.parametrize("strategy", ["data", "model"])

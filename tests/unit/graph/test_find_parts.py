@@ -158,3 +158,11 @@ def test_equal_parts_share_their_compiled_kernels():
         return own.call_count
 
     assert 0 < compilations(2) == compilations(5)
+
+
+def test_a_parameter_that_is_read_through_an_alias_stays_whole():
+    module = model(lambda m, x: branching(m, x) @ m.aliases[0])  # only after the read of a value
+    module.aliases = [module.head.weight.detach()]
+    with warnings.catch_warnings(action="ignore"):
+        plan = plan_of(module, strategy="sharded")
+    assert not plan.storage and "shares memory" in plan.notes[0]
