@@ -1,12 +1,16 @@
 """Chooses the kernel for attention under a pattern."""
 
 import functools
+import importlib
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from layerwise.graph import operators
+from layerwise.graph.kernels.tiled_attention import TILINGS, tiled_attention
 
+HALVES = (torch.float16, torch.bfloat16)
 WIDEST_FUSED = 256  # channels of a head
 
 
@@ -15,11 +19,26 @@ def shares_heads(dtype: torch.dtype, key_width: int, value_width: int) -> bool:
     return dtype != torch.float32 and key_width == value_width <= WIDEST_FUSED
 
 
+def skips(dtype: torch.dtype, key_width: int, value_width: int) -> bool:
+    """Whether a GPU's kernel leaves out what any pattern hides."""
+    return dtype in HALVES and key_width == value_width and 16 <= key_width <= max(TILINGS) and key_width % 8 == 0
+
+
 @functools.cache
-def is_modern(device: torch.device) -> bool:
-    """An NVIDIA GPU from Ampere on."""
-    nvidia = device.type == "cuda" and torch.version.hip is None
-    return nvidia and torch.cuda.get_device_capability(device)[0] >= 8
+def generation(device: torch.device) -> int:
+    """Of an NVIDIA GPU: 8 is Ampere, and 9 is Hopper. 0 for any other."""
+    return torch.cuda.get_device_capability(device)[0] if torch.version.hip is None else 0
+
+
+@functools.cache
+def runs_tiles(device: torch.device) -> bool:
+    if generation(device) not in (8, 9):  # later GPUs have matrix units that these kernels were not made for
+        return False
+    try:
+        importlib.import_module("triton").runtime.driver.active.get_current_target()
+    except Exception:  # Triton is missing, or the C compiler that it needs
+        return False
+    return True
 
 
 def attend(
@@ -27,19 +46,28 @@ def attend(
     keep: Tensor | None, query_groups: Tensor | None, key_groups: Tensor | None, low: int | None, high: int | None,
 ) -> Tensor:  # fmt: skip
     """Gives what `operators.scaled_dot_product_attention` does."""
-    queries, keys, width = query.shape[-2], key.shape[-2], key.shape[-1]
+    queries, keys = query.shape[-2], key.shape[-2]
     if type(queries) is int and low is not None and low <= 1 - queries:  # the window is longer than this call
         low = None
     if type(keys) is int and high is not None and high >= keys - 1:
         high = None
     tables = keep, query_groups, key_groups
-    if query.is_cuda and is_regular(query, key, value):
-        is_stock = keep is None and key_groups is None and low is None and high in (None, 0)
-        form, modern = (query.dtype, width, value.shape[3]), is_modern(query.device)
-        if key.shape[1] != query.shape[1] and not (modern and is_stock and shares_heads(*form)):
-            # torch would otherwise take its unfused kernel, which saves all scores.
+    is_stock = keep is None and key_groups is None and low is None and high in (None, 0)
+    if not is_stock and suits_tiles(query, key, value, dropout_p):
+        seeds = torch.randint(2**63 - 1, query.shape[:3], device=query.device) if dropout_p else None
+        scale = query.shape[3] ** -0.5 if scale is None else scale
+        return cast(Tensor, tiled_attention(query, key, value, *tables, seeds, low, high, dropout_p, scale)[0])
+    if query.is_cuda and is_regular(query, key, value) and key.shape[1] != query.shape[1]:
+        shares = is_stock and shares_heads(query.dtype, key.shape[3], value.shape[3]) and generation(query.device) >= 8
+        if not shares:  # torch would take its unfused kernel, which saves all scores
             key, value = (t.repeat_interleave(query.shape[1] // key.shape[1], 1) for t in (key, value))
     return operators.scaled_dot_product_attention(query, key, value, dropout_p, scale, *tables, low, high)
+
+
+def suits_tiles(query: Tensor, key: Tensor, value: Tensor, dropout_p: float) -> bool:
+    if not (query.is_cuda and runs_tiles(query.device) and is_regular(query, key, value)):
+        return False
+    return skips(query.dtype, key.shape[3], value.shape[3]) and dropout_p < 1
 
 
 def is_regular(query: Tensor, key: Tensor, value: Tensor) -> bool:

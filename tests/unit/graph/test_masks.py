@@ -169,5 +169,7 @@ def test_costs_and_the_keys_of_a_shard_follow_the_pattern():
 
     full, causal, window = map(layer_of, ("everything", "causal", "window"))
     assert causal.rule.flops / full.rule.flops == pytest.approx(1 / 2, rel=0.01)
+    assert window.rule.flops / full.rule.flops == pytest.approx(4 / 1000, rel=0.01)
+    assert causal.rule.load(750, 1000) == pytest.approx(7 / 4, rel=0.01)
     key = window.operands[1]
     assert window.rule.operands[Operand(1, key.shape, key.dtype)][2].within(500, 750, 1000) == (497, 750)

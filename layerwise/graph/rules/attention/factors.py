@@ -31,8 +31,12 @@ def in_band(a: Arguments, shape: tuple[int, ...], low: int | None, high: int | N
         return [Span.blocks(f, size // sizes[f]) if size >= sizes[f] else None for f, size in pairs]
 
     def load(start: int, stop: int) -> float:
-        first, last = reach(start, stop, keys, low, high)
-        return (last - first) / (whole / shape[-2])
+        if kernels.skips(a.query.dtype, a.key.shape[-1], shape[-1]):
+            scores = pairs(start, stop, keys, low, high)
+        else:  # all that lie in the rectangle around the band
+            first, last = reach(start, stop, keys, low, high)
+            scores = (stop - start) * (last - first)
+        return scores / (stop - start) / (whole / shape[-2])
 
     batch = [str(f) for f in (["sample"] if len(shape) == 3 else ["sample", *each(len(shape) - 3)[1:], "head"])]
     batch, keys = batch[: len(shape) - 2], a.key.shape[-2]
@@ -78,11 +82,11 @@ def of_shard(shard: Shard, a: Arguments, keys: int) -> Any:
 @rule(aten.scaled_dot_product_attention.default, traits=["attention"])
 def stock(a: Arguments, shapes: Shapes) -> Rule:
     def local(shard: Shard, a: Arguments) -> Any:
-        if a.attn_mask is not None:
-            return shard.call(a)
-        pattern = {"keep": None, "query_groups": None, "key_groups": None, "low": None, "high": high}
         own = {name: getattr(a, name) for name in ("query", "key", "value", "dropout_p", "scale")}
-        return of_shard(shard, Arguments(**own, **pattern), keys)
+        if a.attn_mask is None:
+            pattern = {"keep": None, "query_groups": None, "key_groups": None, "low": None, "high": high}
+            return of_shard(shard, Arguments(**own, **pattern), keys)
+        return shard.call(a)
 
     queries, keys, high = shapes[0][-2], a.key.shape[-2], 0 if a.is_causal else None
     found = replace(in_band(a, shapes[0], None, high, pairs(0, queries, keys, None, high)), local=local)
@@ -103,14 +107,15 @@ def patterned(a: Arguments, shapes: Shapes) -> Rule:
     def table(operand: Operand | None, factor: str | Span | None) -> tuple[Operand | None, Dims]:
         return operand, ["sample" if operand and operand.shape[0] == samples else None, factor]
 
-    (samples, heads, queries, _), keys = shapes[0], a.key.shape[2]
-    found = in_band(a, shapes[0], a.low, a.high, queries * keys)
+    (samples, heads, queries, width), keys = shapes[0], a.key.shape[2]
+    skips = kernels.skips(a.query.dtype, a.key.shape[3], width)
+    found = in_band(a, shapes[0], a.low, a.high, (skips and pairs(0, queries, keys, a.low, a.high)) or queries * keys)
     is_window = queries == keys and None not in (a.low, a.high) and -keys < a.low <= 0 <= a.high < keys
     around = Span("sequence", 1, a.low, a.high) if is_window else None
     operands = {**found.operands, **{o: [*found.operands[o][:2], around, None] for o in (a.key, a.value)}}
     operands |= present(table(a.keep, around), table(a.query_groups, "sequence"), table(a.key_groups, around))
     private_bytes = samples * heads * queries * (4 + (torch.int64.itemsize if a.dropout_p else 0))
-    if a.key_groups or found.load:  # torch saves the mask that is made for it, as numbers to add
+    if not skips and (a.key_groups or found.load):  # torch saves the mask that is made for it, as numbers to add
         private_bytes += (samples if a.keep or a.key_groups else 1) * queries * keys * a.query.dtype.itemsize
     return replace(
         found, operands=operands, local=lambda shard, a: of_shard(shard, a, keys), private_bytes=private_bytes

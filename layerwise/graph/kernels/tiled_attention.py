@@ -1,0 +1,94 @@
+"""The kernels of `attention_tiles` as operators with a backward."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+
+# By the widest head that they serve: for the forward, the queries' gradient, and the keys' and values'.
+TILINGS = {
+    64: (Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
+    128: (Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2)),
+}
+
+
+def like(tensor: Tensor) -> Tensor:
+    """Dense, with the heads of one position side by side if the tensor has them so."""
+    samples, heads, length, width = tensor.shape
+    if tensor.is_contiguous():
+        return tensor.new_empty(tensor.shape)
+    return tensor.new_empty(samples, length, heads, width).transpose(1, 2)
+
+
+def launch(which: int, tensors: list[Tensor], per_query: list[Tensor], pattern: tuple[Any, ...]) -> None:
+    """`which` counts the three kernels. `tensors` start with the queries and keys."""
+    from layerwise.graph.kernels import attention_tiles as tiles  # only torch's builds for GPUs bring Triton
+
+    *tables, seeds, low, high, dropout_p, scale = pattern
+    tensors = [t if t.stride(3) == 1 else t.contiguous() for t in tensors]
+    (samples, heads, queries, width), (_, key_heads, keys, _) = tensors[0].shape, tensors[1].shape
+    tables = [t if t is None else t.expand(samples, -1).contiguous() for t in tables]
+    seeds = seeds if seeds is None else seeds.contiguous()
+    tiling = TILINGS[min(widest for widest in TILINGS if widest >= width)][which]
+    kernel = (tiles.forward, tiles.backward_queries, tiles.backward_keys)[which]
+    count, length = (key_heads, keys) if kernel is tiles.backward_keys else (heads, queries)
+    kernel[samples * count, -(-length // tiling.rows)](
+        *tensors, *(t.stride()[:3] for t in tensors), *per_query, *tables, seeds,
+        heads, queries, keys, low, high, scale,
+        heads // key_heads, width, dropout_p, tiling.rows, tiling.columns,
+        num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+
+
+@torch.library.custom_op("layerwise::tiled_attention", mutates_args=())
+def tiled_attention(
+    query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, query_groups: Tensor | None,
+    key_groups: Tensor | None, seeds: Tensor | None,
+    low: int | None, high: int | None, dropout_p: float, scale: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    output, sums = forward_results(query)
+    pattern = keep, query_groups, key_groups, seeds, low, high, dropout_p, scale
+    launch(0, [query, key, value, output], [sums], pattern)
+    return output, sums
+
+
+@torch.library.custom_op("layerwise::tiled_attention_backward", mutates_args=())
+def tiled_attention_backward(
+    gradient: Tensor, output: Tensor, sums: Tensor,
+    query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, query_groups: Tensor | None,
+    key_groups: Tensor | None, seeds: Tensor | None,
+    low: int | None, high: int | None, dropout_p: float, scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    pattern = keep, query_groups, key_groups, seeds, low, high, dropout_p, scale
+    to_query, to_key, to_value, per_query = like(query), like(key), like(value), [sums, torch.empty_like(sums)]
+    launch(1, [query, key, value, output, gradient, to_query], per_query, pattern)
+    launch(2, [query, key, value, gradient, to_key, to_value], per_query, pattern)
+    return to_query, to_key, to_value
+
+
+def forward_results(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return like(query), query.new_empty(query.shape[:3], dtype=torch.float32)
+
+
+def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:7])
+    ctx.numbers = inputs[7:]
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def backward(ctx: Any, gradient: Tensor, _: None) -> tuple[Tensor | None, ...]:
+    return *tiled_attention_backward(gradient, *ctx.saved_tensors, *ctx.numbers), *[None] * 8
+
+
+tiled_attention.register_fake(forward_results)
+tiled_attention_backward.register_fake(lambda *arguments: tuple(map(like, arguments[3:6])))
+tiled_attention.register_autograd(backward, setup_context=save)
