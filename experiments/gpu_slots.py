@@ -70,11 +70,11 @@ def budget(case):
 
 
 def sizes(case):
-    """The smallest comes first, so that the pool has to grow. Alone, the largest is the example."""
+    """The largest is the example, but the smallest comes first, so that the pool has to grow."""
     model, x, loss = runs.workload(case["model"], case["batch"])
     images = [torch.nn.functional.interpolate(x, pixels) for pixels in case["pixels"]]
     with runs.bf16():
-        model = layerwise.parallelize(model, (images[0],), cluster=runs.preset(), optimizer="momentum")
+        model = layerwise.parallelize(model, (images[-1],), cluster=runs.preset(), optimizer="momentum")
     optimizer = torch.optim.SGD(model.parameters(), 1e-4, 0.9, fused=True)
     steps = itertools.cycle([runs.training_step(model, x, loss, optimizer=optimizer) for x in images])
 

@@ -62,6 +62,7 @@ def compile_graph(
 @contextlib.contextmanager
 def for_all_sizes(mode: FakeTensorMode) -> Iterator[None]:
     """Inductor would guard some choices that are right for any size, and so compile again at each threshold."""
+    from torch._functorch._aot_autograd import graph_compile
     from torch._inductor import lowering, scheduler
     from torch._inductor.codegen import cpp
 
@@ -80,6 +81,9 @@ def for_all_sizes(mode: FakeTensorMode) -> Iterator[None]:
     stock, lowering.lowerings[backward] = lowering.lowerings[backward], library
     try:
         with (
+            # A float made of sizes, as BatchNorm's n / (n - 1), stays inside its kernel. This pass would make it a
+            # tensor on the host, and in torch 2.11 it fails while `__torch_function__` is off.
+            patched(graph_compile, "_apply_tensorify_python_scalars", lambda _: None),
             patched(reductions, "can_fuse", staticmethod(by_the_example(reductions.can_fuse))),
             patched(cpp.CppKernel, "need_use_acc_helper", by_the_example(cpp.CppKernel.need_use_acc_helper)),
         ):

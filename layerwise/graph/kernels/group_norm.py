@@ -18,7 +18,7 @@ def serves(x: Tensor) -> bool:
 def over_group(per_channel: Tensor, size: int) -> Tensor:
     """Gives each channel the mean of its group's."""
     grouped = per_channel.unflatten(1, (-1, size))
-    return grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1, 2)
+    return torch.mean(grouped, 2, keepdim=True).expand_as(grouped).flatten(1, 2)
 
 
 class GroupNorm(torch.autograd.Function):
