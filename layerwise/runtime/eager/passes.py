@@ -43,6 +43,10 @@ class Passes:
     def reduction(self) -> Reduction:
         return Reduction(list(self.parameters.values()), self.ranks)
 
+    @property
+    def may_be_open(self) -> bool:
+        return bool(self._forwards) or _torch.in_backward()
+
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
         """Collective. In a backward it is a recomputation, which belongs to that pass."""

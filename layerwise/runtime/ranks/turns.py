@@ -29,6 +29,10 @@ class Want(enum.IntEnum):
 
 
 class Attendant(Protocol):
+    @property
+    def may_be_open(self) -> bool:
+        """False once an error has cut its backward short, which leaves no chance to close it."""
+
     def serve(self, want: Want, order: int) -> None:
         """Takes part in what other ranks have asked for."""
 
@@ -63,7 +67,7 @@ class Turns:
 
     def meet(self, what: str) -> None:
         """Before collectives that every rank comes to without asking."""
-        if self._passes and not self.in_step:
+        if not self.in_step and any(own.may_be_open for key, own in self.servers.items() if key in self._passes):
             self.world.agree(what)
 
     @contextlib.contextmanager

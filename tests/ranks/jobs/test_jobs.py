@@ -11,7 +11,7 @@ from commands import layerwise, write_mnist, write_models
 from layerwise.launch.models import zoo
 from layerwise.launch.training import trainer
 from layerwise.launch.training.datasets import open_data
-from layerwise.runtime.module.parallel import ParallelModule
+from layerwise.runtime.module.router import Router
 
 TWO = ("--cluster", "cpu:2")
 
@@ -96,14 +96,14 @@ def test_verify_agrees(ranks, tmp_path, words):
 
 
 def with_wrong_gradients_on_rank_1(*words):
-    forward = ParallelModule._forward
+    forward = Router.__call__
 
-    def faulty(model, args, kwargs):
-        output = forward(model, args, kwargs)
-        output.register_hook(lambda gradient: gradient.flip(0) if model.replica else gradient)
+    def faulty(router, *call):
+        output = forward(router, *call)
+        output.register_hook(lambda gradient: gradient.flip(0) if router.ranks.rank else gradient)
         return output
 
-    with mock.patch.object(ParallelModule, "_forward", faulty):
+    with mock.patch.object(Router, "__call__", faulty):
         return layerwise(*words)
 
 

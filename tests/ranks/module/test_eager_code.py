@@ -183,3 +183,29 @@ def means_start_during_backward():
 def test_means_start_during_backward(ranks):
     for first, *later in ranks(2).run(means_start_during_backward):
         assert first == 0 and min(later) >= 2
+
+
+def a_collective_after_a_failed_backward():
+    """Only rank 1's backward gets as far as the model."""
+
+    def fail(_):
+        raise ValueError("in backward")
+
+    def forward(m, x):
+        hidden = m.first(x)
+        hidden.register_hook(fail)
+        return m.last(hidden) * (1 + (x.sum().item() > 0))
+
+    x = torch.ones(2, 4)
+    model = wrap(Lambda(forward, first=nn.Linear(4, 4), last=nn.Identity()), x, strategy="sharded")
+    loss = model(x).sum()
+    if torch.distributed.get_rank() == 0:
+        loss.register_hook(fail)
+    with pytest.raises(ValueError, match="in backward"):
+        loss.backward()
+    torch.distributed.all_reduce(total := torch.ones(()))
+    return total.item()
+
+
+def test_a_backward_that_failed_holds_up_no_later_collective(ranks):
+    assert ranks(2).run(a_collective_after_a_failed_backward) == [2, 2]
