@@ -173,3 +173,9 @@ def without_saved_tensor_hooks() -> Iterator[None]:
     finally:
         for hooks in reversed(taken):
             torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def hook_table(tensor: torch.Tensor) -> dict[int, Any]:
+    """Where hooks that are put on `tensor` will be, also once it is gone."""
+    tensor.register_hook(lambda _: None).remove()  # type: ignore[no-untyped-call]
+    return tensor._backward_hooks  # type: ignore[return-value]

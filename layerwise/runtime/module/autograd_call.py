@@ -19,6 +19,7 @@ from layerwise.runtime.module.accumulation import has_hooks
 from layerwise.runtime.module.activations import Activations, Stepped
 from layerwise.runtime.module.delivery import Delivery
 from layerwise.runtime.module.own.draws import from_state, generator_of, own_random_numbers
+from layerwise.runtime.module.own.watched import WatchedOutput, refuse_if_watched
 from layerwise.runtime.module.runner import Runner
 from layerwise.runtime.split.tensor import whole
 
@@ -37,6 +38,7 @@ class ProgramCall:
     ) -> None:
         self.runner, self.users, self.given, self.fused = runner, users, given, fused
         self.state: Activations | None = first
+        self.inner: dict[int, WatchedOutput] = {}
         self.sizes, self.expected_seeds = sizes, runner.expected_seeds
 
     def begin(self, sync: bool, reduces: bool) -> None:
@@ -52,7 +54,9 @@ class ProgramCall:
         if not self.is_differentiable:
             with torch.no_grad():
                 return self._run_forward(self.given)
-        return tensors_in(Differentiable.apply(self, *map(self.users.__getitem__, self.runner.trained)))
+        outputs = tensors_in(Differentiable.apply(self, *map(self.users.__getitem__, self.runner.trained)))
+        self.inner = {index: WatchedOutput(outputs[index]) for index in self.runner.inner}
+        return outputs
 
     def _run_forward(self, given: Mapping[Value, Tensor]) -> list[Tensor]:
         assert self.state is not None
@@ -83,6 +87,7 @@ class ProgramCall:
             raise replay.changed_in_place()
         runner.job.gradients.passes.turns.meet("a backward pass")
         seeds = {index: seed for index in program.output_gradients if (seed := gradients[index]) is not None}
+        refuse_if_watched(program.source, self.inner, seeds)
         replay.update_again(program.source, self.given, self.terms)
         if program.replicas > 1 and not _torch.backward_accumulates():
             pairs = zip(runner.trained, nodes, strict=True)

@@ -59,6 +59,7 @@ class Runner:
         changing = dict(graph.updates)
         self.constant = [t for value, t in self.state.items() if value not in changing and not t.is_inference()]
         self._guess = likely_read(program.source).intersection(program.output_gradients)
+        self.inner = program.output_gradients.keys() - self._guess  # outputs that others are computed from
         self._specialised: list[Executor] = []
         self._growth = evaluator(growth_formula(graph) if self.is_sized else "1")
         self._returns_sizes = bool(formulas_in(graph.skeleton))
