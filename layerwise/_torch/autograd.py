@@ -177,5 +177,5 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 
 def hook_table(tensor: torch.Tensor) -> dict[int, Any]:
     """Where hooks that are put on `tensor` will be, also once it is gone."""
-    tensor.register_hook(lambda _: None).remove()  # type: ignore[no-untyped-call]
+    tensor.register_hook(lambda _: None).remove()
     return tensor._backward_hooks  # type: ignore[return-value]
