@@ -34,6 +34,7 @@ class Passes:
         self.understudy: weakref.WeakMethod[Callable[[], None]] | None = None  # helps with a part that it skips
         self.turns_taken = 0  # by any rank, so all count alike
         self._forwards, self._backward = 0, False
+        self._closer: Callable[[], object] = lambda: None
 
     @functools.cached_property
     def gathers(self) -> Gathers:
@@ -45,7 +46,7 @@ class Passes:
 
     @property
     def may_be_open(self) -> bool:
-        return bool(self._forwards) or _torch.in_backward()
+        return bool(self._forwards) or (_torch.in_backward() and self._closer() is not None)
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
@@ -75,7 +76,9 @@ class Passes:
         if self.talks and not self._backward and (not self._forwards or _torch.backward_accumulates()):
             self._backward = True
             self._open()
-            _torch.after_backward(self.close_backward)
+            closer = self.close_backward  # only the backward holds this bound method, and drops it at an error
+            self._closer = weakref.ref(closer)
+            _torch.after_backward(closer)
 
     def close_backward(self) -> None:
         """Collective."""

@@ -186,7 +186,7 @@ def test_means_start_during_backward(ranks):
 
 
 def a_collective_after_a_failed_backward():
-    """Only rank 1's backward gets as far as the model."""
+    """Another rank may have closed its pass, so this one must not wait for it."""
 
     def fail(_):
         raise ValueError("in backward")
@@ -194,18 +194,19 @@ def a_collective_after_a_failed_backward():
     def forward(m, x):
         hidden = m.first(x)
         hidden.register_hook(fail)
-        return m.last(hidden) * (1 + (x.sum().item() > 0))
+        return hidden * (1 + (x.sum().item() > 0))
 
-    x = torch.ones(2, 4)
-    model = wrap(Lambda(forward, first=nn.Linear(4, 4), last=nn.Identity()), x, strategy="sharded")
-    loss = model(x).sum()
-    if torch.distributed.get_rank() == 0:
-        loss.register_hook(fail)
+    x, total = torch.ones(2, 4), torch.ones(())
+    model = wrap(Lambda(forward, first=nn.Linear(4, 4)), x, strategy="sharded")
     with pytest.raises(ValueError, match="in backward"):
-        loss.backward()
-    torch.distributed.all_reduce(total := torch.ones(()))
-    return total.item()
+        model(x).sum().backward()
+    other = torch.ones((), requires_grad=True)
+    other.register_hook(lambda _: torch.distributed.all_reduce(total))
+    with mock.patch.object(model.ranks.world, "agree") as agree:
+        torch.distributed.all_reduce(total)
+        other.sin().backward()
+    return total.item(), agree.called
 
 
 def test_a_backward_that_failed_holds_up_no_later_collective(ranks):
-    assert ranks(2).run(a_collective_after_a_failed_backward) == [2, 2]
+    assert ranks(2).run(a_collective_after_a_failed_backward) == [(4, False)] * 2
