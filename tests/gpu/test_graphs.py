@@ -91,6 +91,25 @@ def test_random_delays_leave_the_one_stream_result(monkeypatch, fuse):
     torch.testing.assert_close(*finals, rtol=0, atol=0)
 
 
+def test_a_capture_that_the_gpu_comes_to_late_leaves_the_first_replays_draws_alone(monkeypatch):
+    begin = torch.cuda.CUDAGraph.capture_begin
+
+    def late(graph, *args, **kwargs):
+        torch.cuda._sleep(5 * 10**8)
+        begin(graph, *args, **kwargs)
+        torch.cuda._sleep(2 * 10**9)  # in the graph, before its draws
+
+    plain = nn.Sequential(nn.Linear(10, 64), nn.Dropout()).cuda()
+    model, outputs = wrap(copy.deepcopy(plain), x(0), streams=1), []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", late)
+    for each in (model, plain):
+        given = x(1)
+        torch.manual_seed(1)
+        torch.rand(8, device="cuda")  # the reset is to the seed's start
+        outputs.append(each(given))
+    assert_close(*outputs, "output")
+
+
 @pytest.mark.parametrize("streams", [1, 4])
 def test_large_buffers_lie_where_they_were_planned(streams):
     module = nn.Sequential(small_cnn(), nn.Linear(5, 700), nn.ReLU(), nn.Linear(700, 700)).cuda()

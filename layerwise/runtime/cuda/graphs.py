@@ -13,8 +13,8 @@ from layerwise.garbage import without_collection
 from layerwise.graph.ir import Value
 from layerwise.program.tasks import FORWARD, Store
 from layerwise.runtime.cuda.arenas import Launcher
-from layerwise.runtime.cuda.pool import Captured, PhaseGraph, PoolSlot
-from layerwise.runtime.cuda.streams import MAIN, Action, Rates, Timetable, scripts
+from layerwise.runtime.cuda.pool import Captured, PhaseGraph, PoolSlot, on_the_capture_stream
+from layerwise.runtime.cuda.streams import Action, Rates, Timetable, scripts
 from layerwise.runtime.cuda.tape import NotReplayableError, TapedPhase, TapeRecorder, View
 from layerwise.runtime.cuda.watchdog import Watchdog
 from layerwise.runtime.execute.bind import plain_modes
@@ -149,7 +149,7 @@ class Graphed:
                     self.call.storing = "trial" if trial else "add" if adds else "over"
                     launcher.storages = dict(before) if stores and not adds else before
                     captured.graphs.append(graph := torch.cuda.CUDAGraph())
-                    with torch.cuda.stream(launcher.stream(MAIN)), _torch.expandable():
+                    with on_the_capture_stream(self.device):
                         graph.capture_begin(slot.handle, capture_error_mode="thread_local")
                         try:
                             launcher.launch(script)

@@ -22,12 +22,11 @@ from layerwise.garbage import without_collection
 from layerwise.graph.ir import Value
 from layerwise.graph.symbolic.sizes import Sizes
 from layerwise.program.tasks import FORWARD
-from layerwise.runtime.cuda.pool import Captured, PhaseGraph, PoolSlot
-from layerwise.runtime.cuda.streams import MAIN
+from layerwise.runtime.cuda.pool import Captured, PhaseGraph, PoolSlot, on_the_capture_stream
 from layerwise.runtime.cuda.tape import REFUSE_WAITING, NotReplayableError
 from layerwise.runtime.execute.executor import Executor
 from layerwise.runtime.execute.gradients import Destinations
-from layerwise.runtime.ranks.lanes import Lane, Lanes, Pending, Transport, stream
+from layerwise.runtime.ranks.lanes import Lane, Lanes, Pending, Transport
 
 
 def borrowed(tensor: Tensor) -> Tensor:
@@ -93,7 +92,7 @@ def capture_in_pieces(
     mode, reserved_bytes = torch.cuda.get_sync_debug_mode(), torch.cuda.memory_reserved(device)
     try:
         _torch.set_sync_debug_mode(REFUSE_WAITING)
-        with torch.cuda.stream(stream(device, MAIN, True)), _torch.expandable(), torch.inference_mode(False):
+        with on_the_capture_stream(device), torch.inference_mode(False):
             for index in range(len(executor.steps) if executor.program.backward else 1):
                 cutter.actions = []
                 cutter.begin()

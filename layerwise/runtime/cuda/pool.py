@@ -4,8 +4,9 @@ All graphs of a slot use the same memory, for inputs, activations and workspace 
 largest graph. It grows at its end, and the graphs that it has stay as they are.
 """
 
+import contextlib
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,11 +14,23 @@ import torch
 from torch import Tensor
 
 from layerwise import _torch
+from layerwise.runtime.cuda.streams import MAIN
 from layerwise.runtime.execute.bind import Call
+from layerwise.runtime.ranks import lanes
 from layerwise.runtime.ranks.groups import on_shutdown
 
 MOST_SLOTS = 62  # the ranks tell each other of them in the bits of one integer
 IDLE_CALLS = 1024  # after so many without it, a further slot gives its memory back
+
+
+@contextlib.contextmanager
+def on_the_capture_stream(device: torch.device) -> Iterator[None]:
+    """Beginning a capture resets the random state that all graphs read, so no replay may run beside that."""
+    own, outer = lanes.stream(device, MAIN, True), torch.cuda.current_stream(device)
+    own.wait_stream(outer)
+    with torch.cuda.stream(own), _torch.expandable():
+        yield
+    outer.wait_stream(own)
 
 
 class Lease:

@@ -5,6 +5,7 @@ import functools
 import pickle
 import random
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import layerwise
 from layerwise import LayerwiseError
 from layerwise.runtime.eager import reduction
+from layerwise.runtime.module.activations import Stepped
 
 PLANS = {"sharded": {"strategy": "sharded"}, "data": {"strategy": "data"}, "random": {"strategy": "random:1"}}
 SHAPE = (6, 8)
@@ -111,6 +113,16 @@ def a_rank_that_skips_a_part_helps_with_it(reentrant):
 @pytest.mark.parametrize(("size", "reentrant"), [(2, None), (2, False), (2, True), soak(3, None), soak(4, False)])
 def test_a_rank_that_skips_a_part_helps_with_it(ranks, size, reentrant):
     ranks(size).run(a_rank_that_skips_a_part_helps_with_it, reentrant)
+
+
+def helps_with_a_part_that_was_replayed():
+    with mock.patch.object(Stepped, "is_collective", True):  # as a CUDA graph with collectives is
+        ranks_read_different_outputs(strategy="sharded")
+        a_rank_that_skips_a_part_helps_with_it(None)
+
+
+def test_a_rank_helps_with_a_part_that_was_replayed(ranks):
+    ranks(2).run(helps_with_a_part_that_was_replayed)
 
 
 def a_tied_block_runs_a_varying_number_of_times(**plan):

@@ -135,7 +135,9 @@ class PartCall:
     def _goes_together(self, call: ProgramCall) -> bool:
         passes = self.part.passes
         if (rows := passes.ask(Want.BACKWARD, -self.number, (call.state is None,))) is None:
-            return is_helped(passes, Cue.of(self.part.order, self.runner, call))
+            cue = Cue.of(self.part.order, self.runner, call)
+            call.state = None if cue.again else call.state
+            return is_helped(passes, cue)
         if any(spent for (spent,) in rows):  # that rank runs the forward again, with its collectives
             call.state = None
         return True

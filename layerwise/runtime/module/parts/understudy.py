@@ -37,6 +37,7 @@ class Cue(NamedTuple):
     sync: int = 0
     reduces: int = 0
     expected_seeds: int = 0
+    again: int = 0  # the forward, since NCCL cannot pair a replayed collective with one that is launched
 
     @staticmethod
     def of(order: int, runner: Runner | None, call: ProgramCall | None = None) -> "Cue":
@@ -48,7 +49,7 @@ class Cue(NamedTuple):
         if call.state is None or not _torch.backward_accumulates() or max(runner.reach) >= MOST_OUTPUTS:
             return Cue()
         seeds = sum(1 << index for index in call.expected_seeds)
-        return Cue(order, runner.traffic, BACKWARD, call.sync, call.reduces, seeds)
+        return Cue(order, runner.traffic, BACKWARD, call.sync, call.reduces, seeds, call.state.is_collective)
 
 
 def common_cue(world: World, mine: Cue | None) -> Cue | None:
@@ -98,7 +99,7 @@ class Understudy(ProgramCall):
 
     def __init__(self, runner: Runner, cue: Cue) -> None:
         super().__init__(runner, {}, {}, Absent(), False, ())  # type: ignore[arg-type]
-        self.sync, self.reduces = bool(cue.sync), bool(cue.reduces)
+        self.sync, self.reduces, self.state = bool(cue.sync), bool(cue.reduces), None if cue.again else self.state
         self.expected_seeds = frozenset(index for index in runner.reach if cue.expected_seeds >> index & 1)
 
     def take_part(self) -> None:
