@@ -4,7 +4,7 @@ python experiments/trainer_speed.py          # measure, then write the table
 python experiments/trainer_speed.py --report # only write it, from your last run's figures
 """
 
-import contextlib
+import functools
 import os
 import sys
 import tempfile
@@ -28,15 +28,14 @@ NO_CUDNN = ", no cuDNN attention"
 
 
 class Clock(transformers.TrainerCallback):
-    def __init__(self, case, warming):
-        self.case, self.warming, self.ends = case, warming, []
+    def __init__(self, take_turn):
+        self.take_turn, self.ends = take_turn, []
 
     def on_step_end(self, *_, **__):
         if len(self.ends) <= WARM_STEPS - 3:  # for the others. The next two steps take it again.
             torch.cuda.empty_cache()
         if len(self.ends) == WARM_STEPS - 3:
-            self.warming.close()
-            runs.take_turn(self.case)
+            self.take_turn()
             torch.cuda.reset_peak_memory_stats()
         if len(self.ends) in (WARM_STEPS - 1, WARM_STEPS + TIMED_STEPS - 1):
             torch.cuda.synchronize()
@@ -51,14 +50,15 @@ def measure(case):
     torch.backends.cuda.enable_cudnn_sdp(name == case["method"])
     os.environ["TORCHINDUCTOR_CACHE_DIR"] += str(case["number"])  # cached code would keep the other's attention
     settings = {"bf16": True, "per_device_train_batch_size": ROWS, "train_sampling_strategy": "sequential"}
-    with contextlib.ExitStack() as warming, tempfile.TemporaryDirectory() as folder:
-        if name in ("stock", "liger"):  # they need no time to compile, so they can warm up one after another
-            warming.enter_context(runs.room(case, 2**40))
+    take_turn = functools.cache(lambda: runs.take_turn(case))
+    if name in ("stock", "liger"):  # they need no time to compile, so they need not hold memory meanwhile
+        take_turn()
+    with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)
         with torch.device("cuda"):
             model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, tie_word_embeddings=True))
         options, settings = {} if name == "layerwise" else None, settings | STOCK_SETTINGS.get(name, {})
-        trainer, clock = make_trainer(model, rows, folder, options, max_steps=steps, **settings), Clock(case, warming)
+        trainer, clock = make_trainer(model, rows, folder, options, max_steps=steps, **settings), Clock(take_turn)
         trainer.add_callback(clock)
         loss = trainer.train().training_loss
     rate = sum(lengths[WARM_STEPS * ROWS :]) / (clock.ends[-1] - clock.ends[WARM_STEPS - 1])

@@ -82,9 +82,9 @@ class Profiler:
         return bool(new)
 
     def _is_mixed(self, layer: Layer) -> bool:
-        """Whether it pads or copies around a product, which takes far less once it is compiled."""
+        """Whether it pads or copies around a product, or is a head in chunks. A step takes far less for those."""
         if "chunks" in layer.traits:
-            return self.device.type == "cuda" and layer.rule.sizes["channel"] % blocked_stem.LANES > 0
+            return self.device.type == "cuda"
         copies = layer.autograd.private_bytes > 0 and "attention" not in layer.traits and "reduce" in layer.rule.sizes
         return is_awkward(layer) or (self.device.type == "cuda" and copies and not layer.is_convolution)
 

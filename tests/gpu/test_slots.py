@@ -9,6 +9,7 @@ import torch.distributed as dist
 from same_as_ddp import assert_same_gradients, batch, ddp_backward, loss_of, small_cnn, wrap
 from torch import nn
 
+import layerwise
 from layerwise.runtime.cuda.graphs import Graphed
 from layerwise.runtime.cuda.pieces import capture_in_pieces
 from layerwise.runtime.cuda.pool import PoolSlot
@@ -126,3 +127,24 @@ def test_a_call_captured_in_pieces_gives_the_plain_result(fuse):
 @pytest.mark.parametrize("strategy", ["data", "sharded"])
 def test_one_rank_may_replay_pieces_while_another_does_not(ranks, strategy):
     ranks(2, cuda=True).run(in_pieces, {"strategy": strategy})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_narrow_gradients_add_up_exactly_in_their_buckets(dtype):
+    layers = nn.Conv2d(264, 512, 3), nn.Flatten(), nn.Linear(512, 2051, bias=False)
+    module = nn.Sequential(*layers).to("cuda", torch.float32, memory_format=torch.channels_last)
+    batches = torch.randn(3, 16, 264, 3, 3, device="cuda", dtype=torch.float32).unbind()
+
+    def gradients_after(some):
+        model.zero_grad()
+        for own in some:
+            with torch.autocast("cuda", dtype):
+                output = model(own)
+            output.float().square().sum().backward()
+        return [parameter.grad.clone() for parameter in model.parameters()]
+
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        with torch.autocast("cuda", dtype):
+            model = layerwise.parallelize(module, batches[:1], cluster="h100:1")
+        alone, together = [gradients_after([own]) for own in batches], gradients_after(batches)
+    torch.testing.assert_close(together, list(map(sum, zip(*alone, strict=True))), rtol=0, atol=0)

@@ -19,7 +19,7 @@ from layerwise.graph.symbolic.sizes import Sizes, checker
 from layerwise.program.tasks import FORWARD, Program
 from layerwise.runtime.execute.attention import without_stalls
 from layerwise.runtime.execute.bind import Binder, Call, Step, plain_modes
-from layerwise.runtime.execute.gradients import Destinations
+from layerwise.runtime.execute.gradients import Destinations, write_fused
 from layerwise.runtime.host.pinned import host_slab
 from layerwise.runtime.ranks.lanes import Lanes, Links, Pending
 
@@ -50,6 +50,8 @@ class Executor:
         self, destinations: Destinations, sync: bool = True, lanes: Lanes | None = None, sizes: Sizes = ()
     ) -> Call:
         call = Call(lanes or Lanes(self.device), destinations, sync, sizes=sizes)
+        if self.fused and self.device.type == "cuda":
+            call.write = write_fused
         if self.binder.slab_bytes:
             call.slab = host_slab(self.binder.slab_bytes, self.device)
         return call

@@ -4,6 +4,7 @@ A gradient is lent to the user as a view of its bucket. Before a bucket is overw
 moved out, so a lent gradient behaves as any other tensor does.
 """
 
+import importlib
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
@@ -20,6 +21,7 @@ from layerwise.runtime.split.tensor import local
 
 ALIGNMENT_BYTES = 16  # for vector loads
 KEPT_SHARE = 0.9  # of a tensor, what gradients must fill for it to be kept with them
+LARGE_BYTES = 2**22  # of a gradient whose traffic outlasts the launch of a kernel of our own
 
 
 def padded_bytes(size_bytes: int) -> int:
@@ -187,3 +189,16 @@ def write(targets: Sequence[Tensor], gradients: Sequence[Tensor | Product | None
             _torch.add_to_all(own, sources)
         else:
             _torch.copy_all(own, sources)
+
+
+def write_fused(targets: Sequence[Tensor], gradients: Sequence[Tensor | Product | None], adds: bool) -> None:
+    """On a GPU that has a compiler."""
+    rest: tuple[list[Tensor], list[Tensor | Product | None]] = [], []
+    for target, gradient in zip(targets, gradients, strict=True):
+        suits = adds and target.dtype == torch.float32 and target.nbytes >= LARGE_BYTES
+        if suits and isinstance(gradient, Tensor) and gradient.itemsize == 2 and lies_as(gradient, target):
+            importlib.import_module("layerwise.runtime.execute.gpu_add").add(target, gradient)
+        else:
+            rest[0].append(target)
+            rest[1].append(gradient)
+    write(*rest, adds)
