@@ -101,6 +101,9 @@ def test_a_capture_that_the_gpu_comes_to_late_leaves_the_first_replays_draws_alo
 
     plain = nn.Sequential(nn.Linear(10, 64), nn.Dropout()).cuda()
     model, outputs = wrap(copy.deepcopy(plain), x(0), streams=1), []
+    torch.cuda._sleep(1)
+    model(x(0)).sum().backward()  # loading a kernel would wait for the GPU
+    model.release_graphs()
     monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", late)
     for each in (model, plain):
         given = x(1)

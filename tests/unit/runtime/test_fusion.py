@@ -101,3 +101,24 @@ def test_an_input_is_copied_only_if_its_elements_lie_elsewhere(tensor, strides, 
     result = with_strides(tensor, strides)
     assert torch.equal(result, tensor) and result.stride() == strides
     assert (result.data_ptr() != tensor.data_ptr()) == copies
+
+
+def test_a_convolutions_backward_gets_the_channels_last_as_its_weight_has_them():
+    def forward(m, x):
+        y = m.second(m.first(x).contiguous().sin())
+        return torch.cat([m.third(y), y], 1).cos()
+
+    convolutions = {name: nn.Conv2d(4, 4, 3, padding=1) for name in ("first", "second", "third")}
+    module, seen = Lambda(forward, **convolutions).to(memory_format=torch.channels_last), []
+
+    class Watcher(_torch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.convolution_backward.default:
+                seen.extend(own.is_contiguous(memory_format=torch.channels_last) for own in args[:2])
+            return func(*args, **kwargs or {})
+
+    with fusing_with("traced"):
+        loss = train_both(module, (2, 4, 5, 6), fuse=True)(batch(0, (2, 4, 5, 6)).requires_grad_()).sum()
+    with Watcher():
+        loss.backward()
+    assert seen == [True] * 6
