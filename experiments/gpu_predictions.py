@@ -20,12 +20,15 @@ STUDIED = [
     ("resnet50", 128, None), ("resnet50", 128, 3072), ("efficientnet_b0", 128, None), ("convnext_tiny", 64, None),
     ("googlenet", 128, None), ("vit_b_16", 64, None), ("gpt2", 8, None), ("bert", 32, None), ("llama", 4, None),
     ("llama", 4, 7168), ("mixtral", 4, None), ("denoiser", 32, None),
-]  # fmt: skip
-# These were chosen before the cost model was written, and nothing was fitted to them.
-UNSEEN = [
     ("resnet34", 256, None), ("wide_resnet50_2", 96, 4096), ("regnet_x_1_6gf", 128, None), ("mnasnet1_0", 192, None),
     ("vit_b_32", 256, None), ("distilbert", 24, None), ("pythia", 8, None), ("qwen3", 2, None), ("qwen3", 2, 8704),
     ("olmoe", 8, None), ("segmenter", 16, None), ("segmenter", 16, 2560),
+]  # fmt: skip
+# Nothing was fitted to these. Move one up, and choose another, once its profile has changed the cost model.
+UNSEEN = [
+    ("resnet101", 96, None), ("vgg13_bn", 96, 4096), ("mobilenet_v3_large", 256, None), ("resnext101_32x8d", 48, None),
+    ("vit_l_32", 96, None), ("roberta", 32, None), ("opt", 4, None), ("gemma", 8, None), ("gemma", 8, 9216),
+    ("qwen3_moe", 4, None), ("volumes", 4, None), ("volumes", 4, 2560),
 ]  # fmt: skip
 MOST_BYTES = 12 * 2**30  # of any of them
 NAME = "gpu_predictions"

@@ -59,16 +59,16 @@ def denoiser(batch):
 class UNet(nn.Module):
     """Ronneberger et al.'s, with padding and BatchNorm. Each level holds the next."""
 
-    def __init__(self, given, width, depth):
+    def __init__(self, given, width, depth, dims=2):
         super().__init__()
+        conv, norm, pool, up = (getattr(nn, f"{n}{dims}d") for n in ("Conv", "BatchNorm", "MaxPool", "ConvTranspose"))
 
         def convolution(channels):
-            return nn.Conv2d(channels, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU()
+            return conv(channels, width, 3, padding=1, bias=False), norm(width), nn.ReLU()
 
         self.down, self.below = nn.Sequential(*convolution(given), *convolution(width)), None
         if depth:
-            inner = UNet(width, 2 * width, depth - 1)
-            self.below = nn.Sequential(nn.MaxPool2d(2), inner, nn.ConvTranspose2d(2 * width, width, 2, 2))
+            self.below = nn.Sequential(pool(2), UNet(width, 2 * width, depth - 1, dims), up(2 * width, width, 2, 2))
             self.up = nn.Sequential(*convolution(2 * width), *convolution(width))
 
     def forward(self, x):
@@ -79,6 +79,13 @@ class UNet(nn.Module):
 def segmenter(batch):
     model = nn.Sequential(UNet(3, 64, 4), nn.Conv2d(64, 2, 1)).to(memory_format=LAST)
     images, labels = torch.randn(batch, 3, 256, 256).contiguous(memory_format=LAST), torch.randint(2, (batch, 256, 256))
+    return Workload(model, (images,), {}, partial(F.cross_entropy, target=labels), "adamw")
+
+
+def volumes(batch):
+    last, shape = torch.channels_last_3d, (96, 96, 96)
+    model = nn.Sequential(UNet(4, 32, 3, dims=3), nn.Conv3d(32, 4, 1)).to(memory_format=last)
+    images, labels = torch.randn(batch, 4, *shape).contiguous(memory_format=last), torch.randint(4, (batch, *shape))
     return Workload(model, (images,), {}, partial(F.cross_entropy, target=labels), "adamw")
 
 
@@ -93,6 +100,14 @@ OTHERS = {
     "qwen3": decoder("qwen3", 4096, 6, 1536, 12, 4, 6144, 32768, head_dim=128),
     "olmoe": decoder("olmoe", 1024, 4, 1024, 8, 8, 1024, 50304, num_experts=16, num_experts_per_tok=4, dtype=HALF),
     "segmenter": segmenter,
+    "roberta": partial(language, "roberta", 256, head="MaskedLM"),
+    "opt": partial(language, "opt", 2048),
+    "gemma": decoder("gemma", 1024, 6, 1280, 5, 1, 7680, 64000),
+    "qwen3_moe": decoder(
+        "qwen3_moe", 2048, 4, 1280, 10, 2, 4096, 40960, head_dim=128, num_experts=32, num_experts_per_tok=4,
+        moe_intermediate_size=512, dtype=HALF,
+    ),
+    "volumes": volumes,
 }  # fmt: skip
 
 

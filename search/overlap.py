@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from layerwise.cost_model.simulate import constants
+from layerwise.graph.ir import Graph
 from layerwise.program.tasks import Forward, Program, Slot
 from layerwise.runtime.cuda.stream_policy import STREAM_COUNTS, has_room, saves_time
 from layerwise.search.fitting import FRAGMENT_COUNTS, fastest_that_fits, fit, fragmented
@@ -23,13 +24,21 @@ def set_stream_gain(setting: Setting, data: Candidate) -> dict[int, float]:
         1 - 1 / (asked or math.inf)
     )
     saved = constants.STREAMS_REALISED * (1 - used / seconds[1]) + constants.BRANCHES_SAVED * branches if used else 0
-    biased = [
-        len(layer.operands) > 2 for layer in setting.graph.layers if layer.rule.flops and "reduce" in layer.rule.sizes
-    ]
-    beside = "branches" if branches else "biases' sums" if 2 * sum(biased) > len(biased) else "little"
-    simulator.stream_gain, simulator.streams_share = 1 - saved, constants.STREAMS_SHARES[beside]
+    beside = "branches" if branches else side_work(setting.graph)
+    pays = saves_time(1 - saved, 1) or (beside == "grouped convolutions" and asked != 1)
+    simulator.stream_gain, simulator.streams_share = 1 - saved, constants.STREAMS_SHARES[beside] * pays
     data.fitted.forecast = simulator.run(data.fitted.program)
     return seconds
+
+
+def side_work(graph: Graph) -> str:
+    """What further streams would run, in a model without branches. Grouped convolutions leave much of a GPU idle."""
+    products = [layer for layer in graph.layers if layer.rule.flops and "attention" not in layer.traits]
+    dense = [layer for layer in products if "reduce" in layer.rule.sizes]
+    if 2 * sum(len(layer.operands) > 2 for layer in dense) > len(dense):
+        return "biases' sums"
+    grouped = sum(layer.is_convolution and layer.arguments["groups"] > 1 for layer in products)
+    return "grouped convolutions" if 10 * grouped > len(products) else "little"
 
 
 def branch_share(setting: Setting, program: Program) -> float:
@@ -49,7 +58,7 @@ def branch_share(setting: Setting, program: Program) -> float:
 def with_streams_memory(setting: Setting, candidate: Candidate) -> Candidate:
     """A run takes further streams only where memory is to spare, so theirs is counted once a plan fits."""
     forecast, simulator = candidate.fitted.forecast, setting.simulator
-    if not saves_time(simulator.stream_gain, 1):
+    if not (saves_time(simulator.stream_gain, 1) or simulator.streams_share):
         return candidate
     if not has_room(forecast.peak_bytes, setting.memory_bytes):
         if setting.options.streams or not setting.fitter.fits(candidate.fitted):

@@ -41,7 +41,7 @@ class LayerPasses(NamedTuple):
     forward: int
     backward: set[int]
     rearranged_bytes: float = 0  # that a generated kernel moves first
-    transposed_bytes: float = 0  # that the library moves in each pass, to have the channels last
+    transposed_bytes: float = 0  # that are moved in each pass, to have the channels last
 
 
 def uses_tf32(layer: Layer) -> bool:
@@ -121,7 +121,8 @@ def _convolution(layer: Layer, part: LayerPart, precision: Precision, fused: boo
         call = call._replace(shrink=shrink / math.prod(stride), window=taps, channels=blocked)
         return LayerPasses(call, forward, backward, (given + call.shrink * pixels * blocked) * source.dtype.itemsize)
     transposes = last and image.order[-1] != 1 and window > 1
-    return LayerPasses(call, forward, backward, 0, transposes * 2 * (before + after) * image.dtype.itemsize)
+    moved = before + after if transposes else given * (last and fused and window > 1 and source.order[-1] != 1)
+    return LayerPasses(call, forward, backward, 0, 2 * moved * image.dtype.itemsize)
 
 
 def _attention(layer: Layer, part: LayerPart, precision: Precision, device: Device) -> LayerPasses:

@@ -10,7 +10,7 @@ import torch
 from layerwise.cost_model.cluster.device import Device
 from layerwise.cost_model.kernels.calls import LayerPart, LayerPasses, passes_of, precision_of, uses_tf32
 from layerwise.cost_model.kernels.generated import GeneratedPrices
-from layerwise.cost_model.kernels.library import ProductCall, library_seconds
+from layerwise.cost_model.kernels.library import LibraryCall, ProductCall, library_seconds
 from layerwise.cost_model.kernels.speeds import Speeds
 from layerwise.cost_model.simulate import constants
 from layerwise.cost_model.simulate.heads import HeadShard
@@ -207,12 +207,18 @@ class ComputeModel:
         if (passes := self._passes(layer, work, calls)) is None:
             return None
         seconds, beside = library_seconds(passes.call, self.speeds), self.beside_library(layer, work, passes)
-        if self.fused and passes.call.table == "convolutions":
-            seconds = [own * constants.TUNED_CONVOLUTIONS for own in seconds]
+        if not layer.is_convolution:
+            seconds = self._sustained(passes.call, seconds)
+        elif self.fused:
+            seconds = [own * constants.TUNED_CONVOLUTIONS.get(passes.call.table, 1) for own in seconds]
         if passes.transposed_bytes:
             seconds = [own + self.generated.seconds("columns", passes.transposed_bytes) for own in seconds]
         backward = sum(seconds[index] for index in passes.backward)
         return Times(calls * seconds[passes.forward] + beside.forward, calls * backward + beside.backward)
+
+    def _sustained(self, call: LibraryCall, seconds: list[float]) -> list[float]:
+        each = constants.SUSTAINED_SLOWDOWN / self.speeds.flops_per_second[call.precision]
+        return [own + each * flops for own, (flops, _) in zip(seconds, call.loads(), strict=True)]
 
     def beside_library(self, layer: Layer, work: Work, passes: LayerPasses | None = None) -> Times:
         """On a GPU: a stem's rearranging, the sum for a bias's gradient, and an unfused convolution's bias."""
@@ -230,14 +236,16 @@ class ComputeModel:
         """On a GPU, what was timed alone ran with no gaps between its kernels, and at the clock of an idle GPU."""
         precision = precision_of(layer, layer.autocast or layer.results[0].dtype, self.device) or "fp32"
         arithmetic = layer.rule.flops * work.share(layer) / self.speeds.flops_per_second[precision]
-        each = constants.SUSTAINED_SLOWDOWN * arithmetic + constants.TIMED_GAP * self.speeds.launch_seconds
+        each = (constants.BUSY_SLOWDOWN + constants.SUSTAINED_SLOWDOWN) * arithmetic
+        each += constants.TIMED_GAP * self.speeds.launch_seconds
         return Times(alone.forward + each, alone.backward + each * min(len(layer.autograd.trained), 2))
 
     def _chunked(self, layer: Layer, work: Work) -> Times:
         shard = HeadShard.of(layer, dict(work.lengths), self.device.kind)
         if precision := precision_of(layer, shard.dtype, self.device):
             call = ProductCall(precision, 1, shard.chunk, shard.width, shard.hidden)
-            products = [seconds * shard.rows / shard.chunk for seconds in library_seconds(call, self.speeds)]
+            each = self._sustained(call, library_seconds(call, self.speeds))
+            products = [seconds * shard.rows / shard.chunk for seconds in each]
         else:
             rate = self._matrix_rate(layer, shard.dtype, min(shard.hidden, shard.classes))
             products = shard.product_seconds(rate, self.bytes_per_second, self.device.kernel_seconds)

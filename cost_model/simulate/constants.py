@@ -37,13 +37,16 @@ ELEMENT_SECONDS = {
     "max_pool": (0.75e-12, 0.65e-12),
     "avg_pool": (0.16e-12, 0.5e-12),
 }
-TUNED_CONVOLUTIONS = 0.96  # times the tables' time, which is that of cuDNN's first choice: where it may try others
+# Times the tables' time, which is that of cuDNN's first choice: where it may try others. By table.
+TUNED_CONVOLUTIONS = {"convolutions": 0.96, "grouped_convolutions": 0.85}
 MIXED_SHARE = 0.3  # share of a pass across rows that it adds to a kernel that sums along them too
 PARTIAL_SUM_LAUNCHES = 8  # launches' time that torch takes to add up what that kernel leaves, for each vector
 GROUP_LAUNCHES = 3  # launches that combine the channels of a group, each way
 STORE_LAUNCHES = 5  # launches' time that the copy into a bucket of gradients takes at least
 HALF_UPDATE_SLOWDOWN = 1.23  # times the time for a byte: an update of 16-bit weights, over one of float32
-SUSTAINED_SLOWDOWN = 0.1  # share of its arithmetic's time that a kernel loses to the clock of a busy GPU
+# Shares of its arithmetic's time that a kernel loses to a lower clock: among the tables' kernels, over an idle GPU,
+# and in a step, over the tables. The second is for products and attention, which reach a GPU's limit of power.
+BUSY_SLOWDOWN, SUSTAINED_SLOWDOWN = 0.1, 0.1
 TIMED_GAP = 0.4  # least kernel times: the gap before a kernel, which timing a layer alone leaves out
 UPDATE_SHARE = {"cuda": 0.8, "cpu": 1.0}  # share of a plain copy's rate that the optimizers' kernels reach
 SOFTMAX_SLOWDOWN = {"cuda": 1.14, "cpu": 2.0}  # times its traffic: what a chunked loss takes between its products
@@ -52,7 +55,7 @@ STREAMS_REALISED = 0.35  # share of what streams save in the schedule, which see
 LEAST_BRANCHES = 0.12
 BRANCHES_SAVED = 0.25  # share of the step that streams save further, for each share of branches beyond that
 # Shares of the peak that further streams typically add, by what they have to run beside the main chain.
-STREAMS_SHARES = {"little": 0.012, "biases' sums": 0.035, "branches": 0.25}
+STREAMS_SHARES = {"little": 0.012, "biases' sums": 0.035, "grouped convolutions": 0.1, "branches": 0.25}
 
 # Source: those workloads, on the host of one H200.
 PYTHON_SECONDS = 1.6e-3  # seconds a step, for autograd, the optimizer and the graphs' launches

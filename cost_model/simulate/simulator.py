@@ -168,6 +168,10 @@ class Simulator:
         """Of a step with several batches, the events are those of the last."""
         priced, repeats = self.timing.of(program), Repeats(program)
         seconds, held = priced.seconds, self.memory(program, priced.lifetimes, repeats)
+        if self.accumulate > 1 and self.cluster.device.kind == "cuda":  # a store that adds reads its bucket too
+            each = (1 - 1 / self.accumulate) / self.timing.compute.bytes_per_second
+            stores = (task for task in program.backward if isinstance(task, Store))
+            seconds = seconds | {task: seconds[task] + each * task.writes[0].size_bytes for task in stores}
         step = self._run_batch(program, repeats, seconds, held, is_last=True)
         if self.accumulate > 1:
             earlier = self._run_batch(program, repeats, seconds, held, is_last=False)

@@ -114,6 +114,16 @@ class Run(NamedTuple):
 Action = Wait | Follow | Free | Run
 
 
+def launch_order(phase: ReadyPass) -> list[int]:
+    """The schedule's, but no collective comes after its turn on the tape: it follows all that was launched before."""
+    places, latest = {index: place for place, index in enumerate(phase.schedule.order)}, -1
+    for index, kernel in enumerate(phase.kernels):
+        if kernel.lane == "link":
+            places[index] = min(places[index], latest)
+        latest = max(latest, places[index])
+    return sorted(places, key=lambda index: (places[index], index))
+
+
 class Scriptwriter:
     """Each stream has memory of its own, which it may use again at once. So a buffer is freed only when its
     owner is known to be behind all of its users, and every other user goes behind whoever allocated it.
@@ -123,14 +133,14 @@ class Scriptwriter:
         """`owners` holds the buffers that exist, and is kept up to date."""
         self.phase, self.plan, self.owners = phase, phase.schedule, owners
         self.actions: list[Action] = []
-        self.position = {index: place for place, index in enumerate(self.plan.order)}
+        self.position = {index: place for place, index in enumerate(launch_order(phase))}
         self.names = list(dict.fromkeys((MAIN, *self.plan.streams.values())))
         # For each stream, the last position of every stream that it is known to be behind.
         self.clocks = {name: dict.fromkeys(self.names, -1) for name in self.names}
         self.stamps: dict[int, dict[str, int]] = {}
         self.dead: dict[str, list[Buffer]] = {}
         self.users: dict[Buffer, list[int]] = {}
-        for index in self.plan.order:
+        for index in self.position:
             for buffer in own_buffers(phase.kernels[index].views):
                 self.users.setdefault(buffer, []).append(index)
 
@@ -139,7 +149,7 @@ class Scriptwriter:
         self._free([buffer for buffer in self.owners if buffer not in self.users and buffer not in phase.kept])
         self.actions += [Follow(name, MAIN) for name in self.names[1:]]
         allocators: dict[Buffer, int] = {}
-        for index in plan.order:
+        for index in self.position:
             kernel, name = phase.kernels[index], plan.streams[index]
             buffers = own_buffers(kernel.views)
             fresh = [buffer for buffer in buffers if buffer not in self.owners]
@@ -147,7 +157,8 @@ class Scriptwriter:
             owner = MAIN if kernel.lane or (name.startswith("leisurely") and not any(kernel.made)) else name
             self._wait(name, [*phase.after[index], *(allocators[b] for b in buffers if b in allocators)])
             if fresh:
-                self._reclaim(owner, plan.starts[index] if owner == name or kernel.lane else -1)
+                is_on_time = owner == name or kernel.lane not in (None, "link")
+                self._reclaim(owner, plan.starts[index] if is_on_time else -1)
             if fresh and owner != name:
                 self.actions.append(Follow(name, owner))
                 self._merge(name, self.clocks[owner])
@@ -175,9 +186,12 @@ class Scriptwriter:
                 self._merge(name, self.stamps[index])
 
     def _reclaim(self, name: str, now: float) -> None:
-        """Waits for users that should be done by `now`, if enough memory depends on it."""
-        dead, users = self.dead.get(name, []), self.users
-        done = [buffer for buffer in dead if all(self.plan.stops[user] <= now for user in users[buffer])]
+        """Waits for users that should be done by `now`, if enough memory depends on it.
+
+        A collective's time is up to other ranks, so the plan holds what it sends until its result is read.
+        """
+        dead, users, kernels = self.dead.get(name, []), self.users, self.phase.kernels
+        done = [b for b in dead if all(self.plan.stops[u] <= now and kernels[u].lane != "link" for u in users[b])]
         if sum(b.size_bytes for b in done if not self._is_behind(name, users[b])) > self.phase.slack_bytes:
             self._wait(name, [user for buffer in done for user in users[buffer]])
         self._free([buffer for buffer in dead if self._is_behind(name, users[buffer])])

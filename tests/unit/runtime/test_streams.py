@@ -16,7 +16,7 @@ from layerwise.runtime.cuda.critical_path import Activity, schedule
 from layerwise.runtime.cuda.graphs import Graphed
 from layerwise.runtime.cuda.placement import Block, BlockGroup, place
 from layerwise.runtime.cuda.stream_policy import best_count
-from layerwise.runtime.cuda.tape import Buffer, Kernel, TapeRecorder, View, dependencies, play
+from layerwise.runtime.cuda.tape import Buffer, Kernel, TapedPhase, TapeRecorder, View, dependencies, play
 
 RATES = streams.Rates(7e14, 7e12, ramp_seconds=5e-6, least_fill=0.15, crossing_seconds=1e-6)
 
@@ -89,6 +89,36 @@ def test_a_script_orders_every_dependency_and_every_reuse_of_memory(recorded, mo
         assert set(phase.kernels) <= behind[streams.MAIN]
     assert reuses > 10
     assert (len(behind) > 1) == (count > 1)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("link_seconds", [1e-5, 1e-3, 1.0])
+def test_a_collective_and_the_products_beside_it_do_not_wait_for_each_other(count, link_seconds):
+    views, kernels = defaultdict(lambda: View(Buffer(2**20, torch.device("cpu")), 0, (2**20,), (1,), torch.uint8)), []
+
+    def add(name, reads, seconds=1e-3, lane=None):
+        kernels.append(Kernel(name, print, None, [views[own] for own in reads], [views[name]], seconds=seconds))
+        kernels[-1].lane = lane
+
+    add("pack", [], 1e-5)
+    add("first gather", ["pack"], link_seconds, "link")
+    add("second gather", ["pack"], link_seconds, "link")
+    for number, before in enumerate(["pack", "product 0", "product 1"]):
+        add(f"product {number}", [before])
+    add("unpack", ["product 2", "first gather", "second gather"])
+    (script,) = streams.scripts(streams.Timetable([TapedPhase(kernels, {}, {})], RATES).phases(count))
+    behind, stamps = defaultdict(set), {}
+    for action in script:
+        if isinstance(action, streams.Wait):
+            behind[action.stream] |= stamps[action.kernel.name]
+        elif isinstance(action, streams.Follow):
+            behind[action.stream] |= behind[action.other]
+        elif isinstance(action, streams.Run):
+            behind[action.stream].add(action.kernel.name)
+            stamps[action.kernel.name] = set(behind[action.stream])
+    assert stamps["second gather"] == {"pack", "first gather", "second gather"}
+    assert stamps["product 2"] == {"pack", "product 0", "product 1", "product 2"}
+    assert stamps["unpack"] == {kernel.name for kernel in kernels}
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
