@@ -4,6 +4,7 @@ A gradient that nothing has given is `None`, and costs nothing until a collectiv
 """
 
 import copy
+import math
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
@@ -76,9 +77,7 @@ class Executor:
         with plain_modes(self.device), without_stalls(call.familiar) if self._may_stall else nullcontext():
             run(self.steps[index], call)
             given = {slot: ready(call.values[slot]) for slot in self._gives[index]}
-        self.launch_seconds[index] = min(
-            seconds := time.perf_counter() - start, self.launch_seconds.get(index, seconds)
-        )
+        self.launch_seconds[index] = min(time.perf_counter() - start, self.launch_seconds.get(index, math.inf))
         call.values = {key: value for key, value in call.values.items() if key in self.kept[index]}
         return {key: given[slot] for key, slot in self._returned[index] if given[slot] is not None}
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from importlib import resources
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from layerwise.cost_model.cluster.presets import presets
 from layerwise.cost_model.kernels import library
 from layerwise.cost_model.kernels.library import AttentionCall, ConvolutionCall, ProductCall, library_seconds
 from layerwise.cost_model.kernels.speeds import REFERENCE, Speeds
+from layerwise.cost_model.simulate.constants import SUSTAINED_SLOWDOWN
+from layerwise.cost_model.simulate.simulator import Simulator
 from layerwise.cost_model.simulate.stragglers import slowest_pace
 
 CALLS = [
@@ -91,9 +94,14 @@ def test_a_call_beyond_the_tables_takes_time_in_proportion():
     assert many == pytest.approx([64 * seconds for seconds in one], rel=0.01)
 
 
+def in_a_step(call):
+    lost = SUSTAINED_SLOWDOWN * call.loads()[0][0] / REFERENCE.flops_per_second[call.precision]
+    return [seconds + lost for seconds in library_seconds(call, REFERENCE)]
+
+
 def test_a_product_costs_the_same_however_it_is_written():
     ways = (lambda w, x: F.linear(x, w)), (lambda w, x: x @ w), (lambda w, x: torch.einsum("abc,dc->abd", x, w))
-    forward, *backward = library_seconds(ProductCall("bf16", 1, 4096, 1024, 1024), REFERENCE)
+    forward, *backward = in_a_step(ProductCall("bf16", 1, 4096, 1024, 1024))
     for way in ways:
         assert seconds_of(lambda way=way: Lambda(way), (8, 512, 1024)) == [
             pytest.approx((forward, sum(backward)), 1e-3)
@@ -126,8 +134,20 @@ def test_a_shard_is_priced_as_the_call_that_it_is():
         strategy="model",
         fragments=1,
     )
-    seconds = library_seconds(ProductCall("bf16", 1, 4096, 1024, 1024), REFERENCE)[0]
+    seconds = in_a_step(ProductCall("bf16", 1, 4096, 1024, 1024))[0]
     assert shard[0] == pytest.approx(seconds * slowest_pace(load_cluster("h200:4")), 1e-3)
+
+
+def test_a_batch_that_adds_to_the_gradients_reads_them_too():
+    def step_seconds(accumulate):
+        with torch.device("meta"):
+            model, x = nn.Linear(2**14, 2**14, bias=False), torch.empty(8, 2**14)
+        return find_plan(model, (x,), cluster="h200:1", optimizer="sgd", accumulate=accumulate).step_seconds
+
+    alone, (two, three) = step_seconds(1), map(step_seconds, (2, 3))
+    assert three - two == pytest.approx(two - alone, 1e-2)
+    with mock.patch.object(Simulator, "optimizer_seconds", return_value=0):
+        assert step_seconds(2) - 2 * step_seconds(1) == pytest.approx(2**30 / REFERENCE.bytes_per_second, 2e-2)
 
 
 def test_results_of_one_input_share_a_kernel_unless_a_product_comes_between():
