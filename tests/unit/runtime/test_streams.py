@@ -62,8 +62,15 @@ def test_what_a_phase_takes_has_its_memory_before_any_kernel_runs(recorded, coun
 
 
 @pytest.mark.parametrize("count", [1, 2, 4, 8])
-def test_a_script_orders_every_dependency_and_every_reuse_of_memory(recorded, monkeypatch, count):
+@pytest.mark.parametrize("seed", range(8))
+def test_a_script_orders_every_dependency_and_every_reuse_of_memory(recorded, monkeypatch, count, seed):
     monkeypatch.setattr(launcher, "SMALL_BLOCK_BYTES", 0)
+    draw = random.Random(seed)
+    for kernel in (kernel for phase in recorded[0].tape for kernel in phase.kernels[1:]):
+        if draw.random() < seed / 16:  # it stands for a collective, whose memory is given to it
+            writes = [*kernel.writes, *filter(None, kernel.made)]
+            for name, value in {"lane": "link", "writes": writes, "made": [], "seconds": draw.expovariate(1e4)}.items():
+                monkeypatch.setattr(kernel, name, value)
     phases = streams.Timetable(recorded[0].tape, RATES).phases(count)
     scripts = streams.scripts(phases)
     offsets = launcher.Launcher(torch.device("cpu"), scripts, placed=True).offsets
@@ -88,7 +95,7 @@ def test_a_script_orders_every_dependency_and_every_reuse_of_memory(recorded, mo
                 stamps[kernel] = set(before)
         assert set(phase.kernels) <= behind[streams.MAIN]
     assert reuses > 10
-    assert (len(behind) > 1) == (count > 1)
+    assert (len(behind.keys() - {"link"}) > 1) == (count > 1)
 
 
 @pytest.mark.parametrize("count", [1, 2])
