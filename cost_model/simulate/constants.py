@@ -136,11 +136,11 @@ GPU_DEVIATION = 0.08 / 5.4  # share of a kernel's time: its standard deviation a
 # Source: the checks in experiments/results, under "Predictions". Real over predicted, less 1: the least and the most.
 TABLE_FAMILIES = ("h100", "h200")  # the GPUs that were checked
 STEP_ERRORS = {
-    "layers timed": (-0.12, 0.55),  # no check of its own stands behind it, so it is the tables'
-    "kernel tables": (-0.12, 0.55),
-    "other device": (-0.15, 0.55),
+    "layers timed": (-0.09, 0.18),
+    "kernel tables": (-0.12, 0.14),
+    "other device": (-0.18, 0.25),  # an estimate: only the published runs on A100s check it
     "unfused": (-0.15, 0.35),
-    "several GPUs": (-0.14, 0.23),
+    "several GPUs": (-0.18, 0.16),
     "cpu": (-0.1, 0.37),
 }
 PEAK_ERRORS = {"cuda": (-0.15, 0.18), "cpu": (-0.1, 0.1)}  # no check stands behind the CPU's
