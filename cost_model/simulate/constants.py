@@ -137,7 +137,7 @@ GPU_DEVIATION = 0.08 / 5.4  # share of a kernel's time: its standard deviation a
 TABLE_FAMILIES = ("h100", "h200")  # the GPUs that were checked
 STEP_ERRORS = {
     "layers timed": (-0.09, 0.18),
-    "kernel tables": (-0.12, 0.14),
+    "kernel tables": (-0.12, 0.18),  # no narrower than with layers timed, though the checks reach only 0.14
     "other device": (-0.18, 0.25),  # an estimate: only the published runs on A100s check it
     "unfused": (-0.15, 0.35),
     "several GPUs": (-0.18, 0.16),
