@@ -61,6 +61,20 @@ def test_what_a_phase_takes_has_its_memory_before_any_kernel_runs(recorded, coun
         assert first.fresh == [view.buffer for view in phase.takes.values()] != []
 
 
+def runs_in(script, behind):
+    """Each kernel, with those that are sure to have ended before it. `behind` has these for each stream."""
+    stamps = {}
+    for action in script:
+        if isinstance(action, streams.Wait):
+            behind[action.stream] |= stamps[action.kernel]
+        elif isinstance(action, streams.Follow):
+            behind[action.stream] |= behind[action.other]
+        elif isinstance(action, streams.Run):
+            yield action.kernel, set(behind[action.stream])
+            behind[action.stream].add(action.kernel)
+            stamps[action.kernel] = set(behind[action.stream])
+
+
 @pytest.mark.parametrize("count", [1, 2, 4, 8])
 @pytest.mark.parametrize("seed", range(8))
 def test_a_script_orders_every_dependency_and_every_reuse_of_memory(recorded, monkeypatch, count, seed):
@@ -74,25 +88,17 @@ def test_a_script_orders_every_dependency_and_every_reuse_of_memory(recorded, mo
     phases = streams.Timetable(recorded[0].tape, RATES).phases(count)
     scripts = streams.scripts(phases)
     offsets = launcher.Launcher(torch.device("cpu"), scripts, placed=True).offsets
-    behind, stamps, users, reuses = defaultdict(set), {}, defaultdict(set), 0
+    behind, users, reuses = defaultdict(set), defaultdict(set), 0
     for phase, script in zip(phases, scripts, strict=True):
-        for action in script:
-            if isinstance(action, streams.Wait):
-                behind[action.stream] |= stamps[action.kernel]
-            elif isinstance(action, streams.Follow):
-                behind[action.stream] |= behind[action.other]
-            elif isinstance(action, streams.Run):
-                kernel, before = action.kernel, behind[action.stream]
-                assert {phase.kernels[i] for i in phase.after[phase.kernels.index(kernel)]} <= before
-                for buffer in (b for b in streams.own_buffers(kernel.views) if b.size_bytes):
-                    arena, start = offsets[buffer]
-                    for other in (other for other in users if other is not buffer and offsets[other][0] == arena):
-                        if -other.size_bytes < offsets[other][1] - start < buffer.size_bytes:
-                            assert users[other] <= before
-                            reuses += 1
-                    users[buffer].add(kernel)
-                before.add(kernel)
-                stamps[kernel] = set(before)
+        for kernel, before in runs_in(script, behind):
+            assert {phase.kernels[i] for i in phase.after[phase.kernels.index(kernel)]} <= before
+            for buffer in (b for b in streams.own_buffers(kernel.views) if b.size_bytes):
+                arena, start = offsets[buffer]
+                for other in (other for other in users if other is not buffer and offsets[other][0] == arena):
+                    if -other.size_bytes < offsets[other][1] - start < buffer.size_bytes:
+                        assert users[other] <= before
+                        reuses += 1
+                users[buffer].add(kernel)
         assert set(phase.kernels) <= behind[streams.MAIN]
     assert reuses > 10
     assert (len(behind.keys() - {"link"}) > 1) == (count > 1)
@@ -114,15 +120,7 @@ def test_a_collective_and_the_products_beside_it_do_not_wait_for_each_other(coun
         add(f"product {number}", [before])
     add("unpack", ["product 2", "first gather", "second gather"])
     (script,) = streams.scripts(streams.Timetable([TapedPhase(kernels, {}, {})], RATES).phases(count))
-    behind, stamps = defaultdict(set), {}
-    for action in script:
-        if isinstance(action, streams.Wait):
-            behind[action.stream] |= stamps[action.kernel.name]
-        elif isinstance(action, streams.Follow):
-            behind[action.stream] |= behind[action.other]
-        elif isinstance(action, streams.Run):
-            behind[action.stream].add(action.kernel.name)
-            stamps[action.kernel.name] = set(behind[action.stream])
+    stamps = {own.name: {each.name for each in (own, *before)} for own, before in runs_in(script, defaultdict(set))}
     assert stamps["second gather"] == {"pack", "first gather", "second gather"}
     assert stamps["product 2"] == {"pack", "product 0", "product 1", "product 2"}
     assert stamps["unpack"] == {kernel.name for kernel in kernels}
